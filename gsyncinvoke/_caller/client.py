@@ -1,0 +1,202 @@
+"""The exchange with a worker: send, wait, and turn what comes back into a value or an error."""
+
+import weakref
+from time import monotonic
+from typing import Any
+
+from .._shared import codec, context, failures, wire
+from .._shared.errors import InvokeTimeout, WorkerLost
+from .._shared.report import WorkerInfo, read_workers
+from .._shared.runtime import Runtime
+from .._shared.settings import Settings
+from .._shared.table import Table
+from .._shared.text import describe_exit
+from .call import Call
+from .connections import Connection
+from .invoker import Message, SyncInvoker
+from .line import Line
+from .sleeping import make_sleeper
+from .stream import open_stream
+
+# How long past the deadline a worker's own answer, such as on_exception's value, is awaited.
+MARGIN = 0.07
+# How long the supervisor may take to record how a worker died.
+_OBITUARY_WAIT = 1.0
+
+_NOT_STARTED = (wire.STALE, wire.EXPIRED)
+
+
+class Client:
+    def __init__(
+        self, binding: context.Binding, name: str, number: int, driver: str | None
+    ) -> None:
+        self.name = name
+        self.driver = driver
+        self.table = Table(Runtime(binding.directory).table(number))
+        self.invokers: weakref.WeakSet[SyncInvoker[Any]] = weakref.WeakSet()
+        self._line = Line(binding, name, number, self.table)
+
+    def call(
+        self, settings: Settings, message: Message, timeout: float, patience: float | None = None
+    ) -> Any:
+        arrival = monotonic()
+        payload = codec.encode_call(message, settings.max_message_size)
+        call = Call(message[0], payload, arrival, timeout, patience)
+        line = self._line
+        try:
+            line.enter(call, settings.max_waiting)
+            while True:
+                queued = call.connection is None
+                connection = self._wait_in_line(call) if queued else call.connection
+                assert connection is not None
+                kind, ran, body = self._receive(call, connection, queued)
+                if kind not in _NOT_STARTED:
+                    break
+                self._release(call)
+                if kind == wire.EXPIRED:
+                    raise line.no_worker(call)
+                line.enter(call, None, again=True)
+            if kind == wire.STREAM:
+                call.payload = wire.NOTHING
+                return open_stream(_Items(self, call))
+            line.run_times.record(call.action, ran)
+            return self._outcome(call, connection, kind, body)
+        except BaseException:
+            line.leave(call)
+            self.abandon(call)
+            raise
+
+    def worker_info(self) -> list[WorkerInfo]:
+        return read_workers(self.table)
+
+    def next_item(self, call: Call) -> tuple[bool, Any]:
+        """Whether the stream goes on, and its item or its final value."""
+        connection = call.connection
+        assert connection is not None
+        call.sleeper = make_sleeper()
+        try:
+            connection.send(connection.pack(wire.NEXT, 0, call.ticket, 0, 0, wire.NOTHING))
+        except ConnectionError:
+            pass  # Its last words, or its death, are there to be read.
+        kind, _, body = self._receive(call, connection, False)
+        if kind == wire.ITEM:
+            return True, self._load(call, connection, body)
+        return False, self._outcome(call, connection, kind, body)
+
+    def abandon(self, call: Call) -> None:
+        """Close the connection of an unfinished exchange, so that its reply reaches nobody."""
+        connection, call.connection = call.connection, None
+        call.refusal = None
+        if connection is not None:
+            self._line.connections.drop(connection)
+
+    def _wait_in_line(self, call: Call) -> Connection:
+        while call.connection is None:
+            if call.refusal is not None:
+                raise call.refusal
+            left = call.deadline - monotonic()
+            if left > 0:
+                call.sleeper.sleep(left)
+            else:
+                self._line.leave(call)
+                if call.connection is None and call.refusal is None:
+                    raise self._line.no_worker(call)
+        return call.connection
+
+    def _receive(
+        self, call: Call, connection: Connection, look_first: bool
+    ) -> tuple[int, float, bytes | None]:
+        give_up = call.deadline + MARGIN
+        try:
+            frame = connection.receive() if look_first else None
+            while frame is None:
+                call.sleeper.sleep(give_up - monotonic(), connection)
+                # Read before the last look, so that a reply that came in time is never missed.
+                late = monotonic() >= give_up
+                frame = connection.receive()
+                if frame is None and late:
+                    break
+        except ConnectionError:
+            self.abandon(call)
+            self._raise_if_started(call, connection)
+            return wire.STALE, 0.0, None
+        if frame is None:
+            raise self._timed_out(call)
+        kind, _, ticket, ran, _, body = frame
+        if ticket != call.ticket:
+            raise WorkerLost(
+                f"Worker {connection.pid} of pool {self.name!r} answered another call.",
+                pid=connection.pid,
+            )
+        return kind, ran, body
+
+    def _raise_if_started(self, call: Call, connection: Connection) -> None:
+        """The connection has ended. Return only on proof that the call never began."""
+        table, pid = self.table, connection.pid
+        if table.started[connection.row] < call.ticket:
+            return
+        if monotonic() >= call.deadline:
+            raise self._timed_out(call) from None
+        give_up = min(call.deadline, monotonic() + _OBITUARY_WAIT)
+        while (obituary := table.obituary(pid)) is None and monotonic() < give_up:
+            call.sleeper.sleep(0.002)
+        if obituary is not None and obituary.last_started < call.ticket:
+            return
+        code = None if obituary is None else obituary.exit_code
+        raise WorkerLost(
+            f"Worker {pid} of pool {self.name!r} {describe_exit(code)} in {call.action!r}, which "
+            "may have had its effect. The server's error log has more.",
+            pid=pid,
+            exit_code=code,
+        ) from None
+
+    def _timed_out(self, call: Call) -> InvokeTimeout:
+        return InvokeTimeout(
+            f"{call.action!r} in pool {self.name!r} did not answer within {call.budget:g} s. "
+            "It may have had its effect, or may yet."
+        )
+
+    def _outcome(self, call: Call, connection: Connection, kind: int, body: bytes | None) -> Any:
+        if self._line.calls:
+            self._line.advance()
+        value = self._load(call, connection, body)
+        self._release(call)
+        if kind == wire.FAILURE:
+            raise failures.unpack(value)
+        return value
+
+    def _load(self, call: Call, connection: Connection, body: bytes | None) -> Any:
+        try:
+            return connection.load(body)
+        except Exception as error:
+            raise codec.unreadable(f"The result of {call.action!r}", error) from error
+
+    def _release(self, call: Call) -> None:
+        connection, call.connection = call.connection, None
+        if connection is not None:
+            self._line.connections.keep(connection)
+
+    def close(self) -> None:
+        self._detach()
+        self._line.close()
+
+    def disown(self) -> None:
+        self._detach()
+        self._line.disown()
+
+    def _detach(self) -> None:
+        for invoker in self.invokers:
+            if invoker._transport is self:
+                invoker._transport = None
+
+
+class _Items:
+    def __init__(self, client: Client, call: Call) -> None:
+        self._client = client
+        self._call = call
+
+    def step(self) -> tuple[bool, Any]:
+        return self._client.next_item(self._call)
+
+    def close(self) -> None:
+        self._client.abandon(self._call)

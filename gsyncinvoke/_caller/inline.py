@@ -1,0 +1,110 @@
+"""Calls that run in the caller's own process, for tests."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Iterator
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any
+
+from .._shared import codec, failures
+from .._shared.discovery import PoolDefinition, resolve
+from .._shared.report import WorkerInfo
+from .._shared.settings import Settings
+from .._worker.alarm import NoAlarm
+from .._worker.driver import Worker
+from .._worker.engine import Engine, Steps
+from .invoker import Message, calls_own_pool
+from .stream import open_stream
+
+_running: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
+
+
+class Inline:
+    """A driver serves one call at a time here too, so overlapping calls each get their own."""
+
+    def __init__(self, definition: PoolDefinition) -> None:
+        self._definition = definition
+        self._limit = definition.settings.max_message_size
+        self._engines: list[Engine] = []
+        self._idle = [self._start()]
+
+    def call(self, settings: Settings, message: Message, timeout: float) -> Any:
+        action, target, args, kwargs = message
+        if self in _running.get():
+            if target is None:
+                raise calls_own_pool(settings.name)
+            return (resolve(target) if isinstance(target, str) else target)(*args, **kwargs)
+        message = _copy(codec.encode_call(message, self._limit), "An argument of the call")
+        engine = self._idle.pop() if self._idle else self._start()
+        engine.alarm.set(monotonic() + timeout)
+        run = _Run(self, engine, action, engine.perform(*message))
+        is_stream = False
+        try:
+            is_stream, value = run.step()
+            return open_stream(run) if is_stream else value
+        finally:
+            if not is_stream:
+                run.close()
+
+    def worker_info(self) -> list[WorkerInfo]:
+        return [
+            WorkerInfo(
+                index, os.getpid(), idle, "idle" if idle else "busy", None, None, 0, 0, 0, 0, 0
+            )
+            for index, idle in enumerate(engine in self._idle for engine in self._engines)
+        ]
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.pop().driver.on_worker_stop()
+
+    def _start(self) -> Engine:
+        worker = Worker(len(self._engines), os.getpid())
+        self._engines.append(engine := Engine(self._definition.factory, worker, NoAlarm()))
+        return engine
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        token = _running.set((*_running.get(), self))
+        try:
+            yield
+        finally:
+            _running.reset(token)
+
+
+class _Run:
+    def __init__(self, inline: Inline, engine: Engine, action: str, steps: Steps) -> None:
+        self._inline = inline
+        self._engine = engine
+        self._action = action
+        self._steps = steps
+
+    def step(self) -> tuple[bool, Any]:
+        limit, failure = self._inline._limit, None
+        try:
+            with self._inline.inside():
+                more, value = True, next(self._steps)
+        except StopIteration as end:
+            more, value = False, end.value
+        except Exception as error:
+            failure = failures.pack(error, limit)
+        if failure is not None:
+            raise failures.unpack(failure)
+        payload = codec.encode_result(value, limit, self._action)
+        return more, _copy(payload, f"The result of {self._action!r}")
+
+    def close(self) -> None:
+        try:
+            with self._inline.inside():
+                self._steps.close()
+        finally:
+            self._inline._idle.append(self._engine)
+
+
+def _copy(payload: codec.Payload, what: str) -> Any:
+    try:
+        return pickle.loads(b"".join(payload[0]))
+    except Exception as error:
+        raise codec.unreadable(what, error) from error

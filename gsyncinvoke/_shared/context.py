@@ -1,0 +1,40 @@
+"""What this process is: which generations it can call, and whether it is a worker."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+RUNTIME_VARIABLE = "GSYNCINVOKE_RUNTIME"
+
+
+@dataclass(eq=False)
+class Binding:
+    directory: str
+    # Launches a supervisor for a generation that has lost both its own and the standby.
+    revive: Callable[[], None] | None = None
+    on_unbind: list[Callable[[], None]] = field(default_factory=list)
+
+
+_bindings: list[Binding] = []
+if os.environ.get(RUNTIME_VARIABLE):
+    _bindings.append(Binding(os.environ[RUNTIME_VARIABLE]))
+
+# The pool of which this process is a worker.
+worker_of: str | None = None
+# True in every process that imports the user's modules on the supervisor's behalf.
+supervised = False
+
+
+def bindings() -> list[Binding]:
+    """Newest first."""
+    return _bindings[::-1]
+
+
+def bind(binding: Binding) -> None:
+    _bindings.append(binding)
+
+
+def unbind(binding: Binding) -> None:
+    _bindings.remove(binding)
+    while binding.on_unbind:
+        binding.on_unbind.pop()()

@@ -1,0 +1,71 @@
+"""Finding the pools and task queues that importing the user's modules makes."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import ConfigError
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class PoolDefinition:
+    settings: Settings
+    factory: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class ServiceDefinition:
+    """A process for the supervisor to keep running, which imports no user code."""
+
+    name: str
+    identity: str  # unique within a server
+    entry: str  # "module:function", whose first argument is the result of `configure`
+    configure: Callable[[], dict[str, Any]]
+    source: object
+
+
+Definition = PoolDefinition | ServiceDefinition
+
+_listeners: list[Callable[[Definition], None]] = []
+
+
+def announce(definition: Definition) -> None:
+    for listener in _listeners:
+        listener(definition)
+
+
+def discover(
+    modules: Iterable[str], on_found: Callable[[Definition], None] = lambda _: None
+) -> list[Definition]:
+    found: list[Definition] = []
+    _listeners.extend((found.append, on_found))
+    try:
+        for module in modules:
+            _import(module)
+    finally:
+        del _listeners[-2:]
+    return found
+
+
+def _import(module: str) -> None:
+    try:
+        __import__(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f"There is no module {module!r} in {os.getcwd()} or on Python's path. Name it as for "
+            "import, without '.py', and start in the directory that holds it."
+        ) from None
+
+
+def resolve(entry: str) -> Any:
+    """The object that "module:qualified.name" names."""
+    module, _, path = entry.partition(":")
+    found: Any = importlib.import_module(module)
+    for name in path.split("."):
+        found = getattr(found, name)
+    return found

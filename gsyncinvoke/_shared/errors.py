@@ -1,0 +1,74 @@
+"""The error tree. Each docstring says whether the call may have run."""
+
+import enum
+
+
+class Status(enum.Enum):
+    """What ended a call."""
+
+    CALLBACK = "callback"
+    TIMEOUT = "timeout"
+    UNKNOWN = "unknown"
+
+
+class Error(Exception):
+    """The base of every error that gsyncinvoke raises."""
+
+
+class ConfigError(Error):
+    """Bad settings or misuse. The message gives the remedy."""
+
+
+class InvokeError(Error):
+    """A call failed. ``status`` says at which stage, and may be set."""
+
+    status: Status = Status.UNKNOWN
+
+    def __init__(self, *args: object, status: Status | None = None) -> None:
+        super().__init__(*args)
+        if status is not None:
+            self.status = status
+
+
+class InvokeTimeout(InvokeError, TimeoutError):
+    """The budget ran out. The call may have had its effect."""
+
+    status = Status.TIMEOUT
+
+
+class PoolBusy(InvokeTimeout):
+    """No worker was free in time. The call never started, so it is safe to retry."""
+
+
+class PoolUnavailable(InvokeError):
+    """No pool is running. The call never started."""
+
+
+class WorkerLost(InvokeError):
+    """The worker died in the call, which may have had its effect.
+
+    ``exit_code`` is negative for a signal, and ``None`` if nobody saw the process end.
+    """
+
+    def __init__(self, *args: object, pid: int = 0, exit_code: int | None = None) -> None:
+        super().__init__(*args)
+        self.pid = pid
+        self.exit_code = exit_code
+
+
+class ActionNotFound(InvokeError):
+    """The driver has no public method of that name. Only its hooks ran."""
+
+
+class MessageTooLarge(InvokeError):
+    """A call (never started) or a reply (the call ran) is over ``max_message_size``."""
+
+
+class SerializationError(InvokeError):
+    """An argument (never started) or a result (the call ran) cannot travel."""
+
+
+class RemoteError(InvokeError):
+    """Stands in for an exception that the call raised and that cannot be raised here."""
+
+    status = Status.CALLBACK

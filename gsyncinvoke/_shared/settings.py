@@ -1,0 +1,70 @@
+"""A pool's settings, and the checks on what users pass in."""
+
+import math
+from dataclasses import dataclass
+
+from .errors import ConfigError
+
+MAX_WORKERS = 256
+# Timers overflow far above this; a longer budget behaves as this one.
+_LONGEST_BUDGET = 1e8
+
+
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)):
+        raise TypeError(
+            f"timeout must be a number of seconds, not {timeout!r}. "
+            "Every call has a deadline: pass one, such as timeout=15."
+        )
+    if not 0 < timeout < math.inf:
+        raise ValueError(
+            f"timeout must be finite and above 0 seconds, not {timeout!r}. "
+            "Pass a budget such as timeout=15."
+        )
+    return timeout if timeout < _LONGEST_BUDGET else _LONGEST_BUDGET
+
+
+def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise ConfigError(f"{name} is {value!r}. Set it to a whole number {span}.")
+
+
+def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (int, float))
+        or not 0 <= value < math.inf
+        or (value == 0 and not zero)
+    ):
+        span = "0 or more" if zero else "above 0"
+        raise ConfigError(f"{name} is {value!r}. Set it to a finite number of seconds, {span}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    driver: str | None = None
+    workers: int = 3
+    kill_after: float = 1.0
+    after_timeout: str = "reset"
+    start_timeout: float = 60.0
+    max_message_size: int = 64 * 2**20
+    max_waiting: int | None = None
+    max_calls: int | None = None
+    max_memory: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.strip() and self.name.isprintable()):
+            raise ConfigError(f"name is {self.name!r}. Set it to printable text, such as 'users'.")
+        if self.after_timeout not in ("reset", "restart", "keep"):
+            raise ConfigError(
+                f"after_timeout is {self.after_timeout!r}. Set it to 'reset', 'restart' or 'keep'."
+            )
+        check_count("workers", self.workers, 1, MAX_WORKERS)
+        check_seconds("kill_after", self.kill_after, zero=True)
+        check_seconds("start_timeout", self.start_timeout)
+        check_count("max_message_size", self.max_message_size, 1)
+        for name, low in (("max_waiting", 0), ("max_calls", 1), ("max_memory", 1)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), low)

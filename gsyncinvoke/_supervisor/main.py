@@ -1,0 +1,164 @@
+"""The supervisor's process: a fresh interpreter that never runs the user's code."""
+
+import contextlib
+import gc
+import io
+import os
+import pwd
+import resource
+import signal
+import sys
+from time import monotonic
+
+# Otherwise a title is written over the environment that `ps e` and /proc show.
+os.environ["SPT_NOENV"] = "1"
+
+from setproctitle import setproctitle
+
+from .._shared import context, native, runtime
+from .._shared.errors import ConfigError
+from .._shared.link import Link
+from .._shared.log import LogFile, flush_output, log
+from . import birth
+from .spec import Spec
+from .supervisor import Forked, Supervisor
+
+_DESCRIPTORS = 16384
+
+
+def main() -> None:
+    text, directory, lifeline, status = sys.argv[1:5]
+    birth.withstand_signals()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    birth.close_all_but((int(lifeline), int(status)))
+    launcher = _Launcher(int(status))
+    try:
+        _supervise(Spec.parse(text), runtime.Runtime(directory), int(lifeline), launcher)
+    except ConfigError as error:
+        launcher.tell("failed", str(error))
+    except Exception:
+        log.exception("The supervisor has failed")
+    flush_output()
+    # Always 0: gunicorn reaps this process, and takes some codes as its own workers' failures.
+    os._exit(0)
+
+
+class _Launcher:
+    """The process that waits for this one's start. A revived supervisor has none."""
+
+    def __init__(self, fd: int) -> None:
+        self.waits = fd >= 0
+        self._link = Link(fd)
+
+    def reassure(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._link.fd, b" ")
+
+    def tell(self, kind: str, text: str = "") -> None:
+        if self.waits:
+            with contextlib.suppress(OSError):
+                self._link.send(kind, text)
+            self.forget()
+        elif text:
+            log.error("%s", text)
+
+    def forget(self) -> None:
+        if self.waits:
+            self.waits = False
+            os.close(self._link.fd)
+
+
+def _supervise(spec: Spec, home: runtime.Runtime, lifeline: int, launcher: _Launcher) -> None:
+    log_file = LogFile(spec.log)
+    log_file.install()
+    _settle(spec, home)
+    if not _take_supervision(home):
+        return
+    just_died = False
+    while True:
+        setproctitle(f"gsyncinvoke: supervisor {home.path}")
+        try:
+            _serve(Supervisor(spec, home, lifeline, log_file), home, launcher, just_died)
+            return
+        except Forked as forked:
+            fd = forked.fd
+        launcher.forget()
+        gc.collect()
+        os.setpgid(0, 0)
+        setproctitle("gsyncinvoke: standby")
+        os.read(fd, 1)
+        os.close(fd)
+        just_died = True
+
+
+def _serve(
+    supervisor: Supervisor, home: runtime.Runtime, launcher: _Launcher, just_died: bool
+) -> None:
+    try:
+        if launcher.waits:
+            supervisor.boot(launcher.reassure)
+            supervisor.keep_standby()
+            launcher.tell("ready")
+        else:
+            supervisor.take_over(just_died=just_died)
+    except OSError as error:
+        launcher.tell("failed", f"Cannot use {home.path}: {error}. {runtime.TEMP_DIR_REMEDY}")
+    except ConfigError as error:
+        launcher.tell("failed", str(error))
+    else:
+        supervisor.run()
+    supervisor.shut_down()
+    home.remove()
+    runtime.sweep(os.path.dirname(home.path))
+
+
+def _settle(spec: Spec, home: runtime.Runtime) -> None:
+    """Become what the children inherit."""
+    setproctitle("gsyncinvoke: supervisor")
+    del os.environ["SPT_NOENV"]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _DESCRIPTORS:
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    with contextlib.suppress(OSError):
+        os.chdir(spec.cwd)
+    _drop_privileges(spec)
+    sys.path[:] = spec.path
+    sys.argv[:] = ["gsyncinvoke"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    context.supervised = True
+    context.bind(context.Binding(home.path))
+
+
+def _drop_privileges(spec: Spec) -> None:
+    if (spec.uid, spec.gid) == (os.geteuid(), os.getegid()):
+        return
+    try:
+        if spec.initgroups:
+            os.initgroups(pwd.getpwuid(spec.uid).pw_name, spec.gid)
+        elif os.geteuid() == 0 and spec.uid != 0:
+            os.setgroups([])
+        os.setgid(spec.gid)
+        os.setuid(spec.uid)
+    except (OSError, KeyError) as error:
+        raise ConfigError(
+            f"Cannot become user {spec.uid}, group {spec.gid}: {error}. "
+            "Start the server as root, or leave out --user and --group."
+        ) from None
+
+
+def _take_supervision(home: runtime.Runtime) -> bool:
+    # Whoever asks whether the generation is supervised holds the lock for an instant.
+    give_up = monotonic() + 0.2
+    try:
+        home.hold()
+        while home.take_supervision() is None:
+            if monotonic() > give_up:
+                return False
+            native.sleep(0.005)
+    except OSError as error:
+        raise ConfigError(f"Cannot use {home.path}: {error}. {runtime.TEMP_DIR_REMEDY}") from None
+    return True

@@ -1,0 +1,96 @@
+"""Learning what to serve from a child that imports the user's modules."""
+
+import traceback
+from collections import Counter
+from dataclasses import asdict
+from functools import partial
+
+from .._shared import discovery
+from .._shared.errors import ConfigError
+from .._shared.link import Link
+from .._shared.text import describe_exit
+from .birth import DUMP_SIGNAL
+from .children import Children
+from .spec import Plan, Spec
+
+# The bound on an import until it has made a pool, whose start_timeout then applies.
+_LONGEST_IMPORT = 300.0
+_DUMP = 0.1
+
+
+class Probe:
+    def __init__(self, spec: Spec, children: Children) -> None:
+        self._names = ", ".join(spec.modules)
+        self._asked_for_stack = False
+        self.child = children.fork("gsyncinvoke: probe", partial(_report, spec))
+
+    def result(self, now: float) -> Plan | None:
+        """None while the import goes on."""
+        child, messages = self.child, self.child.inbox.messages
+        if "plan" in messages:
+            child.kill()
+            return Plan.parse(messages["plan"])
+        if "failed" in messages:
+            child.kill()
+            raise ConfigError(f"Cannot serve {self._names}:{child.last_words()}")
+        if child.exit_code is not None:
+            how = describe_exit(child.exit_code)
+            raise ConfigError(f"The process that imported {self._names} {how}{child.last_words()}")
+        bound = messages.get("bound", _LONGEST_IMPORT)
+        if now > child.born + bound and not self._asked_for_stack:
+            self._asked_for_stack = True
+            child.signal(DUMP_SIGNAL)
+        elif now > child.born + bound + _DUMP:
+            child.kill()
+            raise ConfigError(
+                f"Importing {self._names} took over {bound:g} s. Move slow work into "
+                f"on_worker_start, or raise start_timeout.{child.last_words()}"
+            )
+        return None
+
+
+def _report(spec: Spec, link: Link) -> None:
+    bounds: list[float] = []
+
+    def on_found(found: discovery.Definition) -> None:
+        if isinstance(found, discovery.PoolDefinition):
+            bounds.append(found.settings.start_timeout)
+            link.send("bound", max(bounds))
+
+    culprits: list[str] = []
+    try:
+        found = discovery.discover(spec.modules, on_found)
+    except Exception as error:
+        culprits = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        culprits.append(getattr(error, "filename", None) or "")
+        raise
+    finally:
+        if spec.watch:
+            link.send_source_files(*culprits)
+    link.send("plan", asdict(make_plan(found, spec.run_tasks)))
+
+
+def make_plan(found: list[discovery.Definition], run_services: bool) -> Plan:
+    if not found:
+        raise ConfigError(
+            "Importing made no SyncInvoker and no TaskQueue. Make one at the top level of a "
+            "module, and name that module in attach(), serving() or -A."
+        )
+    pools = [each.settings for each in found if isinstance(each, discovery.PoolDefinition)]
+    for name, count in Counter(pool.name for pool in pools).items():
+        if count > 1:
+            raise ConfigError(
+                f"{count} pools are named {name!r}. Give each SyncInvoker its own name=..."
+            )
+    services = [each for each in found if isinstance(each, discovery.ServiceDefinition)]
+    for count in Counter(service.identity for service in services).values():
+        if count > 1:
+            raise ConfigError(f"{count} TaskQueues use one database. Make one, and import it.")
+    return Plan(
+        pools,
+        [
+            {"name": service.name, "entry": service.entry, "argument": service.configure()}
+            for service in services
+            if run_services
+        ],
+    )

@@ -1,0 +1,195 @@
+"""Keeping a live worker in one row of a table: the third layer of a timeout."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from .._shared.log import log
+from .._shared.table import State, Table
+from .._shared.text import describe_exit
+from .._worker.life import STOP_TIMEOUT
+from .._worker.post import Post
+from .._worker.serve import serve
+from .birth import DUMP_SIGNAL
+from .children import Child, Children
+from .policy import Backoff
+
+# The time that a stuck worker gets to write its stack.
+_DUMP = 0.05
+# A debugger or a profiler stops a process for a moment.
+_SHORTEST_FREEZE = 1.0
+
+
+class Slot:
+    _post: Post
+
+    def __init__(
+        self, table: Table, row: int, children: Children, make_post: Callable[[int, bool], Post]
+    ) -> None:
+        self._table = table
+        self._row = row
+        self._children = children
+        self._make_post = make_post
+        self._backoff = Backoff()
+        self._not_before = 0.0
+        self._is_first = True
+        self._calls_at_start = 0
+        self._ready = False
+        # The missed time in the table, and when it was noticed.
+        self._condemned: tuple[float, float] | None = None
+        self._gone_by = math.inf
+        self._verdict: str | None = None
+        self.child: Child | None = None
+        # Why the last worker could not start.
+        self.failure: str | None = None
+
+    @property
+    def is_starting(self) -> bool:
+        return self.child is not None and not self._ready
+
+    @property
+    def is_ready(self) -> bool:
+        return self.child is not None and self._ready
+
+    def step(self, now: float, *, wanted: bool, may_start: bool, quiet: bool) -> float:
+        """Do what is due, and return when to look again."""
+        if self.child is not None:
+            self._note_ready(self.child)
+            if self.child.exit_code is not None:
+                self._bury(self.child, self.child.exit_code, now, quiet)
+        if self.child is None:
+            if not wanted:
+                self._is_first = True
+            if not (wanted and may_start):
+                return math.inf
+            if now >= self._not_before:
+                self._start(now)
+        if self.child is None:
+            return self._not_before
+        if not wanted:
+            self.retire(now)
+        return self._enforce(self.child, now)
+
+    def retire(self, now: float, *, drain: float = math.inf) -> None:
+        """Have the worker leave after its call, and kill it if that takes longer than `drain`."""
+        if (child := self.child) is None:
+            return
+        if not self._table.retire[self._row]:
+            self._table.retire[self._row] = 1
+            child.nudge()
+        state = self._table.state[self._row]
+        if state == State.STARTING and (drain < math.inf or not self._ready):
+            self._gone_by = now
+        elif drain < math.inf:
+            grace = drain if state == State.BUSY else min(drain + 1, STOP_TIMEOUT)
+            self._gone_by = min(self._gone_by, now + grace)
+
+    def forgive(self) -> None:
+        """The code has changed, so the last failure says nothing of the next start."""
+        self._backoff, self._not_before = Backoff(), 0.0
+
+    def _start(self, now: float) -> None:
+        table, row = self._table, self._row
+        post = self._post = self._make_post(row, self._is_first)
+        table.pid[row] = table.retire[row] = 0
+        table.hold(row, State.STARTING, now, now + post.settings.start_timeout)
+        self._ready, self._condemned, self._verdict, self._gone_by = False, None, None, math.inf
+        self._calls_at_start = table.calls[row]
+        title = f"gsyncinvoke: worker {post.settings.name} {row}"
+        try:
+            self.child = self._children.fork(title, partial(serve, post))
+        except OSError as error:
+            table.hold(row, State.EMPTY, now, 0.0)
+            self.failure = f"Pool {post.settings.name!r} worker {row} cannot be forked: {error}"
+            self._not_before = now + self._backoff.after_death(started=False, worked=False, lived=0)
+            log.error("%s", self.failure)
+            return
+        table.pid[row] = self.child.pid
+        table.restarts[row] += not self._is_first
+        self._is_first = False
+
+    def _note_ready(self, child: Child) -> None:
+        if not self._ready and "ready" in child.inbox.messages:
+            self._ready, self.failure = True, None
+            level = log.debug if self._post.factory else log.info
+            level("%s started", self._post.label(child.pid))
+
+    def _enforce(self, child: Child, now: float) -> float:
+        if child.killed:
+            return math.inf
+        table, row = self._table, self._row
+        due = table.due[row] or math.inf
+        thaw_by = math.inf
+        if child.frozen_since is not None and due == math.inf:
+            thaw_by = child.frozen_since + max(self._post.settings.kill_after, _SHORTEST_FREEZE)
+        if now >= thaw_by:
+            self._kill(child, "is stopped by a signal")
+        elif now >= self._gone_by:
+            if table.state[row] == State.STARTING:
+                child.kill()
+            else:
+                self._kill(child, f"is still in {self._whereabouts()}, and must stop")
+        elif now < due:
+            self._condemned = None
+            return min(due, thaw_by, self._gone_by)
+        elif self._condemned is None or self._condemned[0] != due:
+            # From here on it takes no other call, so the kill cannot hit an innocent one.
+            table.retire[row] = 1
+            child.nudge()
+            child.inbox.take_trace()
+            child.signal(DUMP_SIGNAL)
+            self._condemned = (due, now)
+            return now + _DUMP
+        elif now < self._condemned[1] + _DUMP:
+            return self._condemned[1] + _DUMP
+        else:
+            self._kill(child, self._overrun(now))
+        return math.inf
+
+    def _whereabouts(self) -> str:
+        if self._table.state[self._row] == State.BUSY:
+            return repr(self._table.action(self._row))
+        return "its stop hook"
+
+    def _overrun(self, now: float) -> str:
+        seconds = now - self._table.since[self._row]
+        if self._table.state[self._row] == State.STARTING:
+            return f"has not started after {seconds:.1f} s (start_timeout)"
+        return f"is stuck in {self._whereabouts()} after {seconds:.1f} s"
+
+    def _kill(self, child: Child, verdict: str) -> None:
+        self._verdict = f"{self._post.label(child.pid)} {verdict}; killing it{child.last_words()}"
+        if self._ready:
+            log.error("%s", self._verdict)
+        child.kill()
+
+    def _bury(self, child: Child, code: int, now: float, quiet: bool) -> None:
+        table, row = self._table, self._row
+        state, action = table.state[row], table.action(row)
+        table.bury(row, code)
+        self.child = None
+        label, messages = self._post.label(child.pid), child.inbox.messages
+        if state == State.BUSY:
+            (table.timeouts if self._condemned else table.lost)[row] += 1
+        dismissed = child.killed and self._verdict is None
+        started = self._ready and state != State.STARTING
+        pause = self._backoff.after_death(
+            started=started or dismissed,
+            worked=dismissed or "leaving" in messages or table.calls[row] > self._calls_at_start,
+            lived=now - child.born,
+        )
+        self._not_before = now + pause
+        if dismissed or (self._ready and child.killed):
+            return
+        if not started:
+            how = (
+                "could not start" if "failed" in messages else f"{describe_exit(code)} at its start"
+            )
+            self.failure = self._verdict or f"{label} {how}:{child.last_words()}".rstrip(":")
+            if not quiet:
+                log.error("%s\nThe next try is in %.1f s", self.failure, pause)
+        elif "leaving" not in messages or code:
+            where = f" in {action!r}" if state == State.BUSY else ""
+            log.error("%s %s%s%s", label, describe_exit(code), where, child.last_words())
+        elif messages["leaving"]:
+            log.info("%s is replaced: %s", label, messages["leaving"])

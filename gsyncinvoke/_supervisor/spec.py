@@ -1,0 +1,75 @@
+"""What a supervisor is told when it is launched, and the plan that it then keeps to."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._shared.errors import ConfigError
+from .._shared.log import LogTarget
+from .._shared.settings import Settings
+from .._shared.version import VERSION
+
+
+@dataclass(frozen=True)
+class Plan:
+    pools: list[Settings]
+    # Each has a name, an entry and that entry's argument.
+    services: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Plan":
+        return cls([Settings(**pool) for pool in data["pools"]], data["services"])
+
+
+@dataclass(frozen=True)
+class Spec:
+    modules: list[str]
+    run_tasks: bool = True
+    watch: bool = False
+    log: LogTarget = field(default_factory=LogTarget)
+    uid: int = field(default_factory=os.geteuid)
+    gid: int = field(default_factory=os.getegid)
+    initgroups: bool = False
+    # A private generation serves one pool for one process, which gives its settings and its
+    # driver's factory, and ends when its supervisor does.
+    private_pool: Settings | None = None
+    private_factory: str | None = None
+    path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
+    cwd: str = field(default_factory=os.getcwd)
+    server_pid: int = field(default_factory=os.getpid)
+    version: str = VERSION
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        data = json.loads(text)
+        if data["version"] != VERSION:
+            raise ConfigError(
+                f"The server runs gsyncinvoke {data['version']}, but {VERSION} is now installed. "
+                "Restart the server, or upgrade it with USR2."
+            )
+        pool = data["private_pool"] and Settings(**data["private_pool"])
+        return cls(**{**data, "log": LogTarget(**data["log"]), "private_pool": pool})
+
+
+def check_modules(modules: tuple[object, ...]) -> list[str]:
+    names = []
+    for module in modules:
+        if module == "__main__":
+            raise ConfigError(
+                "Workers cannot import '__main__'. Name the script as a module, such as 'app' "
+                "for app.py, and keep its start-up under `if __name__ == '__main__':`."
+            )
+        # As gunicorn has it, "app:app" is the module app.
+        name = module.partition(":")[0].strip() if isinstance(module, str) else ""
+        if not name or "/" in name or name.startswith("."):
+            raise ConfigError(
+                f"{module!r} is not the name of a module. Give it as for import, in a string: "
+                "'drivers' or 'myapp.drivers'."
+            )
+        names.append(name)
+    return names

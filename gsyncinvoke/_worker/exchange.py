@@ -1,0 +1,90 @@
+"""A worker's side of one call: from the frame that brought it to the reply."""
+
+import sys
+from time import monotonic
+
+from .._shared import codec, failures, native, wire
+from .._shared.table import Table
+from .alarm import Alarm, DeadlineReached
+from .engine import Engine, Steps, timed_out
+
+# Past the deadline, a caller that is keeping up has this long to ask for the stream's ending.
+_LAST_ASK = 0.02
+
+
+class Exchange:
+    def __init__(self, table: Table, row: int, alarm: Alarm, limit: int) -> None:
+        self._table = table
+        self._row = row
+        self._alarm = alarm
+        self._limit = limit
+        self.action = ""
+        # The caller of a stream has gone, or has not asked for another frame: send it none.
+        self.unheard = False
+
+    def run(
+        self, engine: Engine, channel: wire.Channel, ticket: int, body: bytes | None
+    ) -> tuple[int, codec.Payload]:
+        self.action = ""
+        self.unheard = False
+        try:
+            try:
+                message = self._alarm.run(channel.load, body)
+                self.action = message[0]
+            except Exception as error:
+                raise codec.unreadable("An argument of the call", error) from error
+            self._table.set_action(self._row, self.action)
+            steps = engine.perform(*message)
+            try:
+                next(steps)
+            except StopIteration as end:
+                value = end.value
+            else:
+                value = self._stream(steps, channel, ticket)
+            return wire.VALUE, codec.encode_result(value, self._limit, self.action)
+        except DeadlineReached as reached:
+            if not self.action:
+                channel.skip(body)
+            return self.failure(timed_out(self.action, reached.__traceback__))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            return self.failure(error)
+
+    def failure(self, error: BaseException) -> tuple[int, codec.Payload]:
+        packed = failures.pack(error, self._limit)
+        return wire.FAILURE, codec.encode_result(packed, sys.maxsize, self.action)
+
+    def _stream(self, steps: Steps, channel: wire.Channel, ticket: int) -> object:
+        """Make each item only when the caller asks for it."""
+        kind, payload = wire.STREAM, wire.NOTHING
+        try:
+            while not self.unheard:
+                self.unheard = not self._offer(
+                    channel, channel.pack(kind, 0, ticket, 0, 0, payload)
+                )
+                if self.unheard and monotonic() < self._alarm.deadline:
+                    break
+                # Past the deadline, this step is the one that tells the hooks.
+                try:
+                    item = next(steps)
+                except StopIteration as end:
+                    return end.value
+                kind, payload = wire.ITEM, codec.encode_result(item, self._limit, self.action)
+        finally:
+            steps.close()
+        return None
+
+    def _offer(self, channel: wire.Channel, frame: bytes) -> bool:
+        """Send a frame, and say whether the caller asks for another in time."""
+        try:
+            channel.send(frame)
+            while True:
+                left = self._alarm.deadline - monotonic()
+                native.wait_readable(channel.fd, left if left > 0 else _LAST_ASK)
+                if channel.receive() is not None:
+                    return True
+                if left <= 0:
+                    return False
+        except OSError:
+            return False

@@ -1,0 +1,214 @@
+"""The worker's loop: take a call, run it, free the row, wake the next caller."""
+
+import _socket
+import gc
+import os
+import sys
+from time import monotonic
+
+from .._shared import codec, context, wire
+from .._shared.errors import MessageTooLarge
+from .._shared.link import Link
+from .._shared.log import log
+from .._shared.runtime import ring, unix_socket
+from .._shared.table import Table
+from .alarm import Alarm
+from .exchange import Exchange
+from .life import Life
+from .post import Post
+from .switchboard import Switchboard
+
+# How long a free row is kept for the process that is first in line. It may be busy or frozen.
+_GRACE = 0.01
+# Idle for this long, a worker gives back the memory of large messages.
+_TIDY_AFTER = 1.0
+_LONG_SLEEP = 3600.0
+
+
+def serve(post: Post, link: Link) -> None:
+    context.worker_of = post.settings.name
+    _Server(post, link).run()
+
+
+class _Server:
+    def __init__(self, post: Post, link: Link) -> None:
+        self._post = post
+        self._link = link
+        self._row = post.row
+        self._settings = post.settings
+        self._table = Table(post.runtime.table(post.number))
+        self._table.pid[post.row] = os.getpid()
+        self._alarm = Alarm()
+        self._life = Life(post, self._table, self._alarm)
+        self._life.start()
+        self._exchange = Exchange(
+            self._table, post.row, self._alarm, post.settings.max_message_size
+        )
+        self._board = Switchboard(post.runtime, post.runtime.worker(post.number, post.row), link.fd)
+        self._ringer = unix_socket(_socket.SOCK_DGRAM)
+        self._calls_left = post.max_calls or sys.maxsize
+        self._leaving: str | None = None
+        self._forked = False
+        self._modules_reported = 0
+        os.register_at_fork(after_in_child=self._disown)
+
+    def run(self) -> None:
+        table, row = self._table, self._row
+        self._report_files()
+        self._free()
+        self._link.send("ready")
+        untidy = False
+        while not table.retire[row] and self._leaving is None:
+            first = table.first_in_line()
+            if first >= 0 and table.claimed[row] != table.ticket[row]:
+                oldest = table.oldest[first]
+                found = self._board.next_call(_GRACE)
+                if found is False:
+                    self._pass_over(first, oldest)
+            else:
+                found = self._board.next_call(_TIDY_AFTER if untidy else _LONG_SLEEP)
+                if found is False and untidy:
+                    untidy = self._tidy()
+            if not isinstance(found, bool):
+                untidy = True
+                self._answer(*found)
+        self._link.send("leaving", self._leaving)
+        self._life.withdraw()
+        self._board.close()
+        self._life.stop()
+
+    def _answer(self, channel: wire.Channel, frame: wire.Frame) -> None:
+        _, seat, ticket, deadline, arrival, body = frame
+        table, row, alarm = self._table, self._row, self._alarm
+        began = monotonic()
+        if began >= deadline or not table.begin(
+            row, ticket, began, deadline + self._settings.kill_after
+        ):
+            self._turn_away(
+                channel, ticket, body, wire.EXPIRED if began >= deadline else wire.STALE
+            )
+            return
+        if self._post.log_file.target.capture_output:
+            self._post.log_file.follow()
+        alarm.set(deadline)
+        kind, payload = self._exchange.run(self._life.engine, channel, ticket, body)
+        alarm.clear()
+        if self._forked:
+            os._exit(0)
+        ran = monotonic() - began
+        kind, reply = self._pack(channel, kind, ticket, ran, payload)
+        del payload
+        outcomes = (
+            table.timeouts if alarm.fired else table.ok if kind == wire.VALUE else table.errors
+        )
+        outcomes[row] += 1
+        table.record_times(row, began - arrival, ran)
+        self._calls_left -= 1
+        if alarm.fired or not self._calls_left or self._settings.max_memory or table.retire[row]:
+            self._send(channel, reply)
+            self._recover(began, ran)
+            return
+        # Free before the reply, so that its caller's next call finds this row at once.
+        table.free(row)
+        # A process that gets a reply looks for a free row without being rung.
+        self._ring_first(but=seat if self._send(channel, reply) else -1)
+
+    def _pack(
+        self, channel: wire.Channel, kind: int, ticket: int, ran: float, payload: codec.Payload
+    ) -> tuple[int, bytes | None]:
+        if self._exchange.unheard:
+            return kind, None
+        try:
+            return kind, channel.pack(kind, 0, ticket, ran, 0, payload)
+        except OSError as error:
+            problem = MessageTooLarge(
+                f"There is no room for the {payload[1]} bytes of the result of "
+                f"{self._exchange.action!r}: {error}. Send less at a time."
+            )
+        kind, payload = self._exchange.failure(problem)
+        return kind, channel.pack(kind, 0, ticket, ran, 0, payload)
+
+    def _send(self, channel: wire.Channel, reply: bytes | None) -> bool:
+        try:
+            if reply is not None:
+                channel.send(reply)
+                return True
+        except OSError:
+            pass
+        self._board.drop(channel)
+        return False
+
+    def _turn_away(self, channel: wire.Channel, ticket: int, body: bytes | None, kind: int) -> None:
+        channel.skip(body)
+        if ticket == self._table.ticket[self._row]:
+            self._free()
+        self._send(channel, channel.pack(kind, 0, ticket, 0, 0, wire.NOTHING))
+
+    def _recover(self, began: float, ran: float) -> None:
+        """After a call that may cost the worker its driver or its life."""
+        settings, fired = self._settings, self._alarm.fired
+        if fired:
+            log.warning(
+                "%s: %r timed out after %.3f s", self._life.label, self._exchange.action, ran
+            )
+        if fired and settings.after_timeout == "restart":
+            self._leaving = "after_timeout is 'restart'"
+        elif not self._calls_left:
+            self._leaving = "max_calls is reached"
+        elif settings.max_memory and (used := self._life.resident_bytes()) > settings.max_memory:
+            self._leaving = f"it holds {used} bytes, over max_memory"
+        elif not self._table.retire[self._row]:
+            if fired and settings.after_timeout == "reset":
+                self._life.reset(began)
+            self._free()
+
+    def _free(self) -> None:
+        self._table.free(self._row)
+        self._ring_first()
+
+    def _ring_first(self, but: int = -1) -> None:
+        first = self._table.first_in_line()
+        if first >= 0 and first != but:
+            self._ring(first)
+
+    def _ring(self, seat: int) -> None:
+        ring(self._ringer, self._post.runtime.bell(self._post.number, seat))
+
+    def _pass_over(self, seat: int, oldest: float) -> None:
+        """Let the next process have the row. This one is back in line when it hears its bell."""
+        table = self._table
+        if table.oldest[seat] == oldest and table.claimed[self._row] != table.ticket[self._row]:
+            table.waiting[seat] = 0
+            self._ring(seat)
+        self._ring_first()
+
+    def _tidy(self) -> bool:
+        """Returns whether something is left for later."""
+        self._report_files()
+        if not (spools := list(self._board.spools())):
+            return False
+        for spool in spools:
+            spool.release()
+        # A call that was being copied into one of those is damaged, and must be sent again.
+        self._free()
+        gc.collect()
+        _trim_heap()
+        return any(self._board.spools())
+
+    def _report_files(self) -> None:
+        if self._post.watch and self._modules_reported != len(sys.modules):
+            self._modules_reported = len(sys.modules)
+            self._link.send_source_files()
+
+    def _disown(self) -> None:
+        """In a process that the user's code has forked, which must never answer a caller."""
+        self._forked = True
+        self._board.close()
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed memory until it is asked."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

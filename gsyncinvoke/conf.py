@@ -1,0 +1,5 @@
+"""A ready-made gunicorn configuration: ``gunicorn -k gevent -c python:gsyncinvoke.conf app:app``."""
+
+from ._supervisor.gunicorn import attach as _attach
+
+_attach(globals())

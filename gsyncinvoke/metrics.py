@@ -1,0 +1,79 @@
+"""Prometheus metrics. They are read from the shared table, so every web worker gives the same."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+try:
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
+    from prometheus_client.registry import Collector
+except ModuleNotFoundError as _error:
+    from ._shared.text import missing_extra
+
+    raise missing_extra("metrics", "prometheus_client") from _error
+
+from ._caller.invoker import SyncInvoker
+from ._shared.errors import ConfigError, PoolUnavailable
+from ._shared.report import count_waiting, read_workers
+from ._shared.table import BUCKETS
+
+__all__ = ["PoolCollector"]
+
+
+class PoolCollector(Collector):
+    """A collector for one pool or several: ``REGISTRY.register(PoolCollector(sync))``."""
+
+    def __init__(self, *invokers: SyncInvoker[Any]) -> None:
+        if not invokers or not all(isinstance(each, SyncInvoker) for each in invokers):
+            raise ConfigError("Pass one SyncInvoker or several: PoolCollector(sync).")
+        self._invokers = invokers
+
+    def describe(self) -> list[Metric]:
+        """Nothing, so that registering touches no pool: it may happen before there is one."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        def family(kind: Any, name: str, text: str, *labels: str) -> Any:
+            return kind(f"gsyncinvoke_{name}", text, labels=["pool", *labels])
+
+        up = family(GaugeMetricFamily, "up", "Whether the pool has a live worker.")
+        calls = family(CounterMetricFamily, "calls", "Calls that have ended.", "outcome")
+        wait = family(HistogramMetricFamily, "wait_seconds", "From a call's arrival to its start.")
+        run = family(HistogramMetricFamily, "run_seconds", "From a call's start to its end.")
+        live = family(GaugeMetricFamily, "workers", "Workers that are idle or busy.")
+        busy = family(GaugeMetricFamily, "busy_workers", "Workers that are in a call.")
+        waiting = family(GaugeMetricFamily, "waiting_callers", "Callers that wait for a worker.")
+        restarts = family(CounterMetricFamily, "restarts", "Workers that were replaced.")
+        for invoker in self._invokers:
+            pool = [invoker._settings.name]
+            try:
+                table = invoker._client().table
+            except PoolUnavailable:
+                up.add_metric(pool, 0)
+                continue
+            states = [worker.state for worker in read_workers(table)]
+            up.add_metric(pool, "idle" in states or "busy" in states)
+            live.add_metric(pool, states.count("idle") + states.count("busy"))
+            busy.add_metric(pool, states.count("busy"))
+            waiting.add_metric(pool, count_waiting(table))
+            restarts.add_metric(pool, sum(table.restarts))
+            for outcome, counts in (
+                ("ok", table.ok),
+                ("error", table.errors),
+                ("timeout", table.timeouts),
+                ("lost", table.lost),
+                ("busy", table.refused),
+            ):
+                calls.add_metric([*pool, outcome], sum(counts))
+            bounds = [*map(str, BUCKETS), "+Inf"]
+            for histogram, bins, seconds in zip(
+                (wait, run), table.histograms(), (table.wait_sum, table.run_sum), strict=True
+            ):
+                buckets = list(zip(bounds, accumulate(bins), strict=True))
+                histogram.add_metric(pool, buckets, sum(seconds))
+        yield from (up, calls, wait, run, live, busy, waiting, restarts)

@@ -1,0 +1,65 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'"(.+)"', (HERE / "gsyncinvoke/_shared/version.py").read_text())[0]
+
+TASKS = ["SQLAlchemy>=2.0.16"]
+METRICS = ["prometheus_client>=0.17"]
+EXAMPLE = ["Flask>=3.0", *TASKS, *METRICS]
+
+setup(
+    name="gsyncinvoke",
+    version=VERSION,
+    description="Blocking calls and durable tasks for gunicorn + gevent, in supervised processes",
+    long_description=(HERE / "README.rst").read_text(encoding="utf-8"),
+    long_description_content_type="text/x-rst",
+    python_requires=">=3.10",
+    packages=find_packages(include=["gsyncinvoke", "gsyncinvoke.*"]),
+    package_data={"gsyncinvoke": ["py.typed"]},
+    install_requires=[
+        "click>=8.1",
+        "cloudpickle>=3.0",
+        "gevent>=24.10.1",
+        # The extra brings `packaging`, which gunicorn's gevent worker imports.
+        "gunicorn[gevent]>=23.0",
+        "psutil>=5.9",
+        "rich>=13.0",
+        "setproctitle>=1.3.3",
+        "tblib>=3.0",
+    ],
+    extras_require={
+        "tasks": TASKS,
+        "metrics": METRICS,
+        "example": EXAMPLE,
+        "test": [
+            *EXAMPLE,
+            "build",
+            "Flask-SQLAlchemy",
+            "hypothesis",
+            "mypy",
+            "numpy",
+            "psycopg2-binary",
+            "PyMySQL",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "selenium",
+            "Sphinx",
+            "types-gevent",
+            "types-psutil",
+        ],
+        "bench": [*EXAMPLE, "gipc", "gunicorn>=25", "huey", "matplotlib", "numpy", "Pebble"],
+    },
+    entry_points={"console_scripts": ["gsyncinvoke = gsyncinvoke._cli:main"]},
+    classifiers=[
+        "Framework :: Flask",
+        "Operating System :: MacOS",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3 :: Only",
+        "Typing :: Typed",
+    ],
+)
