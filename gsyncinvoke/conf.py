@@ -1,4 +1,4 @@
-"""A ready-made gunicorn configuration: ``gunicorn -k gevent -c python:gsyncinvoke.conf app:app``."""
+"""A ready-made configuration: ``gunicorn -k gevent -c python:gsyncinvoke.conf app:app``."""
 
 from ._supervisor.gunicorn import attach as _attach
 

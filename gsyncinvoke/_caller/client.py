@@ -1,5 +1,6 @@
 """The exchange with a worker: send, wait, and turn what comes back into a value or an error."""
 
+import contextlib
 import weakref
 from time import monotonic
 from typing import Any
@@ -74,10 +75,9 @@ class Client:
         connection = call.connection
         assert connection is not None
         call.sleeper = make_sleeper()
-        try:
+        # If the worker has gone, reading finds out how.
+        with contextlib.suppress(ConnectionError):
             connection.send(connection.pack(wire.NEXT, 0, call.ticket, 0, 0, wire.NOTHING))
-        except ConnectionError:
-            pass  # Its last words, or its death, are there to be read.
         kind, _, body = self._receive(call, connection, False)
         if kind == wire.ITEM:
             return True, self._load(call, connection, body)

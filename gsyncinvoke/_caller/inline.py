@@ -1,12 +1,11 @@
 """Calls that run in the caller's own process, for tests."""
 
-import contextlib
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from .._shared import codec, failures
 from .._shared.discovery import PoolDefinition, resolve
@@ -14,9 +13,11 @@ from .._shared.report import WorkerInfo
 from .._shared.settings import Settings
 from .._worker.alarm import NoAlarm
 from .._worker.driver import Worker
-from .._worker.engine import Engine, Steps
+from .._worker.engine import Engine, Steps, advance
 from .invoker import Message, calls_own_pool
 from .stream import open_stream
+
+T = TypeVar("T")
 
 _running: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
 
@@ -65,11 +66,10 @@ class Inline:
         self._engines.append(engine := Engine(self._definition.factory, worker, NoAlarm()))
         return engine
 
-    @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
+    def inside(self, fn: Callable[..., T], *args: Any) -> T:
         token = _running.set((*_running.get(), self))
         try:
-            yield
+            return fn(*args)
         finally:
             _running.reset(token)
 
@@ -84,10 +84,7 @@ class _Run:
     def step(self) -> tuple[bool, Any]:
         limit, failure = self._inline._limit, None
         try:
-            with self._inline.inside():
-                more, value = True, next(self._steps)
-        except StopIteration as end:
-            more, value = False, end.value
+            more, value = self._inline.inside(advance, self._steps)
         except Exception as error:
             failure = failures.pack(error, limit)
         if failure is not None:
@@ -97,8 +94,7 @@ class _Run:
 
     def close(self) -> None:
         try:
-            with self._inline.inside():
-                self._steps.close()
+            self._inline.inside(self._steps.close)
         finally:
             self._inline._idle.append(self._engine)
 

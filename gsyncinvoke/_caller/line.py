@@ -46,7 +46,7 @@ class Line:
         self.closed = False
 
     def enter(self, call: Call, max_waiting: int | None, *, again: bool = False) -> None:
-        """Send or refuse `call`, or put it in line: at the front if it was turned away unstarted."""
+        """Send or refuse `call`, or put it in line: first, if it was turned away unstarted."""
         with self._mutex:
             if self.closed:
                 raise self._stopped()

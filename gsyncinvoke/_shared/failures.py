@@ -91,7 +91,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and kind not in copyreg.dispatch_table
             and not _written_in_python(kind, "__reduce__", "__reduce_ex__")
         ):
-            maker, args, *rest = value.__reduce__()
+            reduced: Any = value.__reduce__()
+            maker, args, *rest = reduced
             if maker is kind:
                 state = dict(rest[0] or {}) if rest else {}
                 for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]

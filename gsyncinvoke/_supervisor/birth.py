@@ -36,9 +36,10 @@ def withstand_signals() -> None:
 
 def close_all_but(keep: Iterable[int]) -> None:
     low = 3
-    for fd in sorted(keep):
+    # A range that ends below zero would close every descriptor.
+    for fd in sorted(fd for fd in keep if fd >= low):
         os.closerange(low, fd)
-        low = max(low, fd + 1)
+        low = fd + 1
     os.closerange(low, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 2**20))
 
 
@@ -51,7 +52,8 @@ def live(title: str, main: Callable[[Link], None], link: Link, tether: int, log:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         close_all_but((link.fd, tether, log))
-        _die_with_supervisor(tether)
+        if tether >= 0:
+            _die_with_supervisor(tether)
         setproctitle(title)
         faulthandler.enable(link.fd)
         faulthandler.register(DUMP_SIGNAL, link.fd)

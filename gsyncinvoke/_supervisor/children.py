@@ -46,7 +46,9 @@ class Child:
 
 
 class Children:
-    def __init__(self, log_fd: int, on_files: Callable[[list[str], float], None]) -> None:
+    def __init__(
+        self, log_fd: int, on_files: Callable[[list[str], float], None] = lambda *_: None
+    ) -> None:
         self._log_fd = log_fd
         self._on_files = on_files
         self._by_pid: dict[int, Child] = {}
@@ -58,16 +60,19 @@ class Children:
         self._poller = native.poll()
         self._poller.register(self._woken, POLLIN)
 
-    def fork(self, title: str, main: Callable[[Link], None]) -> Child:
+    def fork(self, title: str, main: Callable[[Link], None], *, tethered: bool = True) -> Child:
+        """A tethered child is killed when this process dies. Any other sees its link close."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            ends = [sock.detach() for sock in _socket.socketpair()]  # type: ignore[attr-defined]
+            ends = [sock.detach() for sock in _socket.socketpair()]
             ours.callback(os.close, link := ends[0])
             theirs.callback(os.close, ends[1])
             their_tether, tether = os.pipe()
             ours.callback(os.close, tether)
             theirs.callback(os.close, their_tether)
             if (pid := os.fork()) == 0:
-                birth.live(title, main, Link(ends[1]), their_tether, self._log_fd)
+                birth.live(
+                    title, main, Link(ends[1]), their_tether if tethered else -1, self._log_fd
+                )
             ours.pop_all()
         os.set_blocking(link, False)
         child = self._by_link[link] = self.adopt(Child(pid, link, tether))

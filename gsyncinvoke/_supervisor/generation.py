@@ -79,13 +79,22 @@ class Generation:
     def stop(self, seconds: float) -> None:
         """End the generation whoever else holds it, and wait that long for it to be gone."""
         self._command(STOP)
-        self.release()
         give_up = time.monotonic() + seconds
-        while self._reap() or self.runtime.is_supervised():
-            if time.monotonic() > give_up:
-                return
-            time.sleep(0.005)
-        self.runtime.remove()
+        try:
+            while self._reap() or self.runtime.is_supervised():
+                if time.monotonic() > give_up:
+                    return
+                _pause()
+                # A standby that has just taken over has not heard it.
+                self._command(STOP)
+            self.runtime.remove()
+        finally:
+            self.release()
+
+    def mind(self) -> None:
+        """For a holder that makes no calls, and so would not notice a missing supervisor."""
+        if not self.runtime.is_supervised() and os.path.isdir(self.runtime.path):
+            self._revive()
 
     def _command(self, command: bytes) -> None:
         if self._held:
@@ -135,6 +144,15 @@ def _await_ready(status: int) -> None:
         raise ConfigError(
             inbox.messages.get("failed", "The supervisor did not start. See standard error.")
         )
+
+
+def _pause() -> None:
+    if native.current_hub() is None:
+        native.sleep(0.01)
+    else:
+        import gevent
+
+        gevent.sleep(0.01)
 
 
 def _wait(fd: int) -> bool:

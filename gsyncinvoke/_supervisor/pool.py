@@ -1,6 +1,5 @@
 """The supervisor's side of a pool: its table and its slots."""
 
-import math
 import os
 import signal
 
@@ -11,7 +10,7 @@ from .._shared.settings import MAX_WORKERS, Settings
 from .._shared.table import State, Table
 from .._worker.post import Post
 from .children import Children
-from .policy import first_call_limit
+from .policy import ENDLESS, Grace, first_call_limit
 from .slot import Slot
 from .spec import Spec
 
@@ -89,10 +88,10 @@ class Pool:
             self.renew(now)
         self.settings, self._closed = settings, False
 
-    def close(self, now: float, drain: float = math.inf) -> None:
+    def close(self, now: float, grace: Grace = ENDLESS) -> None:
         self._closed = True
         for slot in self._slots:
-            slot.retire(now, drain=drain)
+            slot.retire(now, grace)
 
     def _post(self, row: int, is_first: bool) -> Post:
         limit = self.settings.max_calls

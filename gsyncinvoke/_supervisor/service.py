@@ -7,7 +7,7 @@ from typing import Any
 
 from .._shared import context, discovery
 from .._shared.link import Link
-from .._shared.log import log
+from .._shared.log import LogFile, log
 from .._shared.runtime import Runtime
 from .._shared.text import describe_exit
 from .children import Child, Children
@@ -23,12 +23,18 @@ class Service:
     """TERM asks the process to finish what it has begun, and QUIT to stop at once."""
 
     def __init__(
-        self, definition: dict[str, Any], runtime: Runtime, spec: Spec, children: Children
+        self,
+        definition: dict[str, Any],
+        runtime: Runtime,
+        spec: Spec,
+        children: Children,
+        log_file: LogFile,
     ) -> None:
         self.definition = definition
         self._runtime = runtime
         self._spec = spec
         self._children = children
+        self._log_file = log_file
         self._backoff = Backoff()
         self._not_before = 0.0
         self._gone_by = math.inf
@@ -73,4 +79,5 @@ class Service:
     def _main(self, link: Link) -> None:
         os.environ[context.RUNTIME_VARIABLE] = self._runtime.path
         entry = discovery.resolve(self.definition["entry"])
-        entry(self.definition["argument"], self._spec, os.path.dirname(self._runtime.path), link)
+        temp_dir = os.path.dirname(self._runtime.path)
+        entry(self.definition["argument"], self._spec, temp_dir, self._log_file, link)

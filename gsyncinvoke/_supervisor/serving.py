@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from .generation import Generation
     from .spec import Spec
 
-_LONGEST_STOP = 90.0
-
 
 @contextlib.contextmanager
 def serving(
@@ -34,7 +32,9 @@ def serving(
 
 
 @contextlib.contextmanager
-def serve(spec: "Spec", temp_dir: str | os.PathLike[str] | None) -> "Iterator[Generation]":
+def serve(
+    spec: "Spec", temp_dir: str | os.PathLike[str] | None, longest_stop: float = 90.0
+) -> "Iterator[Generation]":
     from .generation import Generation
 
     generation = Generation(spec, temp_dir)
@@ -49,6 +49,6 @@ def serve(spec: "Spec", temp_dir: str | os.PathLike[str] | None) -> "Iterator[Ge
     finally:
         context.unbind(generation.binding)
         if os.getpid() == owner:
-            generation.stop(_LONGEST_STOP)
+            generation.stop(longest_stop)
         else:
             generation.release()

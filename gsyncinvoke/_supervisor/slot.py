@@ -7,12 +7,11 @@ from functools import partial
 from .._shared.log import log
 from .._shared.table import State, Table
 from .._shared.text import describe_exit
-from .._worker.life import STOP_TIMEOUT
 from .._worker.post import Post
 from .._worker.serve import serve
 from .birth import DUMP_SIGNAL
 from .children import Child, Children
-from .policy import Backoff
+from .policy import ENDLESS, Backoff, Grace
 
 # The time that a stuck worker gets to write its stack.
 _DUMP = 0.05
@@ -70,19 +69,19 @@ class Slot:
             self.retire(now)
         return self._enforce(self.child, now)
 
-    def retire(self, now: float, *, drain: float = math.inf) -> None:
-        """Have the worker leave after its call, and kill it if that takes longer than `drain`."""
+    def retire(self, now: float, grace: Grace = ENDLESS) -> None:
+        """Have the worker leave after its call."""
         if (child := self.child) is None:
             return
         if not self._table.retire[self._row]:
             self._table.retire[self._row] = 1
             child.nudge()
         state = self._table.state[self._row]
-        if state == State.STARTING and (drain < math.inf or not self._ready):
+        if state == State.STARTING and (grace != ENDLESS or not self._ready):
             self._gone_by = now
-        elif drain < math.inf:
-            grace = drain if state == State.BUSY else min(drain + 1, STOP_TIMEOUT)
-            self._gone_by = min(self._gone_by, now + grace)
+        else:
+            seconds = grace.for_call if state == State.BUSY else grace.for_hook
+            self._gone_by = min(self._gone_by, now + seconds)
 
     def forgive(self) -> None:
         """The code has changed, so the last failure says nothing of the next start."""

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -39,6 +40,7 @@ class Spec:
     path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     server_pid: int = field(default_factory=os.getpid)
+    started: float = field(default_factory=time.monotonic)
     version: str = VERSION
 
     def dump(self) -> str:

@@ -14,14 +14,15 @@ from .._shared.runtime import Runtime
 from . import watch
 from .children import Child, Children
 from .generation import HURRY, STOP
+from .policy import ABANDON, DRAIN, HURRIED
 from .pool import Pool
 from .probe import Probe
 from .service import Service
 from .spec import Plan, Spec
 
 _TICK = 0.5
-# How long a call that nobody waits for any more may hold up the end.
-_DRAIN = 5.0
+# A process in uninterruptible sleep outlives SIGKILL.
+_LONGEST_END = 10.0
 # How long a request to hurry stands. gunicorn's --reload sends it too, with no stop to follow.
 _HURRY_STANDS = 5.0
 # Keeps a supervisor that cannot run from being replaced in a tight loop.
@@ -57,7 +58,7 @@ class Supervisor:
     def boot(self, on_progress: Callable[[], None]) -> None:
         """Return when every worker is ready, or the server has gone."""
         self._booting = True
-        plan = self._spec.private_pool and Plan([self._spec.private_pool])
+        plan = Plan([self._spec.private_pool]) if self._spec.private_pool else None
         self._probe = None if plan else Probe(self._spec, self._children)
         while self._probe and not self._stopping:
             self._wait(monotonic() + _TICK)
@@ -125,10 +126,10 @@ class Supervisor:
             wake = min(self._step_services(), self._step_pools())
             self._wait(wake if any(service.child for service in self._services) else 0.0)
         hurry = hurry or monotonic() < self._hurry_until
+        grace = HURRIED if hurry else ABANDON if self._spec.private_pool else DRAIN
         for pool in self._pools.values():
-            pool.close(monotonic(), 0.0 if hurry else _DRAIN)
-        # A process in uninterruptible sleep outlives SIGKILL.
-        give_up = monotonic() + _DRAIN * 2
+            pool.close(monotonic(), grace)
+        give_up = monotonic() + _LONGEST_END
         while monotonic() < give_up:
             wake = self._step_pools()
             if all(pool.is_empty() for pool in self._pools.values()):
@@ -157,13 +158,15 @@ class Supervisor:
         for service in self._services:
             service.close(now, hurry=False)
         self._services = [service for service in self._services if service.child] + [
-            Service(each, self._runtime, self._spec, self._children) for each in plan.services
+            Service(each, self._runtime, self._spec, self._children, self._log_file)
+            for each in plan.services
         ]
         self._runtime.write_manifest(
             {
                 "server_pid": self._spec.server_pid,
                 "supervisor_pid": os.getpid(),
                 "private": self._spec.private_pool is not None,
+                "started": self._spec.started,
                 "plan": asdict(plan),
                 "pools": {
                     name: {"number": self._pools[name].number, "driver": settings.driver}

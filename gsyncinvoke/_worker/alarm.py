@@ -20,7 +20,7 @@ class DeadlineReached(SystemExit):
 
 
 class Alarm:
-    """Raises at most once a call, and only inside `run`, so it never tears the worker's own work."""
+    """Raises at most once a call, and only inside `run`, so never in the worker's own work."""
 
     def __init__(self) -> None:
         self.deadline = 0.0

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Generator
+from functools import partialmethod, singledispatchmethod
 from types import GeneratorType, TracebackType
 from typing import Any
 
@@ -80,9 +81,11 @@ class Engine:
             return False
         # Looked up without running it, since it may be a property.
         found = inspect.getattr_static(type(self.driver), action, None)
-        kind = type(found)
-        is_method = hasattr(kind, "__get__") and (
-            callable(found) or hasattr(found, "__func__") or kind.__name__.endswith("method")
+        is_method = (
+            (callable(found) and hasattr(type(found), "__get__"))
+            or isinstance(found, (classmethod, partialmethod, singledispatchmethod))
+            # What unittest.mock has put in a method's place.
+            or (callable(found) and type(found).__module__ == "unittest.mock")
         )
         if is_method and any(action in vars(base) for base in type(self.driver).__mro__):
             self._methods.add(action)
@@ -107,6 +110,20 @@ class Engine:
             if raised is not error or wrapped is None:
                 raise
         raise wrapped
+
+
+def advance(steps: Steps) -> tuple[bool, Any]:
+    """(True, an item), or (False, the reply)."""
+    try:
+        return True, next(steps)
+    except StopIteration as end:
+        return False, end.value
+    except RuntimeError as error:
+        # Python puts this in the place of a method's StopIteration, as it leaves `perform`.
+        trace, cause = error.__traceback__, error.__cause__
+        if not (isinstance(cause, StopIteration) and trace and trace.tb_next is None):
+            raise
+    raise cause
 
 
 def timed_out(action: str, trace: TracebackType | None) -> InvokeTimeout:

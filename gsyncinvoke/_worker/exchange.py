@@ -6,7 +6,7 @@ from time import monotonic
 from .._shared import codec, failures, native, wire
 from .._shared.table import Table
 from .alarm import Alarm, DeadlineReached
-from .engine import Engine, Steps, timed_out
+from .engine import Engine, Steps, advance, timed_out
 
 # Past the deadline, a caller that is keeping up has this long to ask for the stream's ending.
 _LAST_ASK = 0.02
@@ -35,11 +35,8 @@ class Exchange:
                 raise codec.unreadable("An argument of the call", error) from error
             self._table.set_action(self._row, self.action)
             steps = engine.perform(*message)
-            try:
-                next(steps)
-            except StopIteration as end:
-                value = end.value
-            else:
+            is_stream, value = advance(steps)
+            if is_stream:
                 value = self._stream(steps, channel, ticket)
             return wire.VALUE, codec.encode_result(value, self._limit, self.action)
         except DeadlineReached as reached:
@@ -66,10 +63,9 @@ class Exchange:
                 if self.unheard and monotonic() < self._alarm.deadline:
                     break
                 # Past the deadline, this step is the one that tells the hooks.
-                try:
-                    item = next(steps)
-                except StopIteration as end:
-                    return end.value
+                more, item = advance(steps)
+                if not more:
+                    return item
                 kind, payload = wire.ITEM, codec.encode_result(item, self._limit, self.action)
         finally:
             steps.close()

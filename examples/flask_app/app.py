@@ -1,0 +1,133 @@
+"""The views. None of them blocks its gevent worker."""
+
+import csv
+import io
+from dataclasses import asdict
+
+from drivers import SendCoupon, reports, sync, tasks
+from flask import Flask, Response, abort, render_template, request, url_for
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from werkzeug.exceptions import HTTPException
+
+from gsyncinvoke import InvokeTimeout, PoolBusy, PoolUnavailable
+from gsyncinvoke.metrics import PoolCollector
+from gsyncinvoke.tasks import TaskNotFound
+
+LARGEST_ID = 2**63 - 1
+
+app = Flask(__name__)
+registry = CollectorRegistry()
+registry.register(PoolCollector(sync, reports))
+
+
+@app.get("/")
+def index():
+    """This page."""
+    routes = [
+        ("POST" if "POST" in rule.methods else "GET", rule.rule, view.__doc__)
+        for rule in app.url_map.iter_rules()
+        if rule.endpoint != "static" and (view := app.view_functions[rule.endpoint])
+    ]
+    return render_template("index.html", routes=routes)
+
+
+@app.get("/ping")
+def ping():
+    """Answers at once, whatever the workers are doing."""
+    return {"pong": True}
+
+
+@app.get("/users/<int:user_id>")
+def show_user(user_id):
+    """One user, or 404."""
+    user = sync.invoke().find_user(user_id) if user_id <= LARGEST_ID else None
+    if user is None:
+        abort(404, f"There is no user {user_id}.")
+    return asdict(user)
+
+
+@app.get("/users.csv")
+def export_users():
+    """Every user, streamed from a worker."""
+    return Response(map(as_csv, sync.invoke(60).export()), mimetype="text/csv")
+
+
+@app.get("/slow")
+def slow():
+    """Blocks for ?seconds=5 within ?timeout=2. 504 if it runs out, 503 if the pool is full."""
+    seconds = number(request.args, "seconds", 5.0, 0, 60)
+    timeout = number(request.args, "timeout", 2.0, 0.01, 60)
+    return {"report": reports.invoke(timeout).build(seconds)}
+
+
+@app.get("/workers")
+def workers():
+    """What the workers of the slow pool are doing."""
+    return [asdict(worker) for worker in reports.worker_info()]
+
+
+@app.post("/campaigns")
+def start_campaign():
+    """Submits the coupon campaign. Takes coupon=7 and days=30, as JSON or a form."""
+    given = request.get_json() if request.is_json else request.values
+    params = {
+        "coupon": number(given, "coupon", 7, 1, 9999),
+        "days": number(given, "days", 30, 1, 365),
+    }
+    # With a key, a double click starts one campaign.
+    task_id = tasks.submit(SendCoupon, params, owner="shop-1", key=f"coupon-{params['coupon']}")
+    url = url_for("show_campaign", task_id=task_id)
+    return {"id": task_id, "url": url}, 202, {"Location": url}
+
+
+@app.get("/campaigns/<int:task_id>")
+def show_campaign(task_id):
+    """A campaign's progress."""
+    task = tasks.get(task_id)
+    return {
+        name: getattr(task, name) for name in ("id", "status", "total", "success", "fail", "memo")
+    }
+
+
+@app.get("/metrics")
+def metrics():
+    """Both pools, for Prometheus."""
+    return Response(generate_latest(registry), content_type=CONTENT_TYPE_LATEST)
+
+
+@app.errorhandler(PoolBusy)
+@app.errorhandler(PoolUnavailable)
+def never_started(error):
+    return {"error": str(error)}, 503, {"Retry-After": "1"}
+
+
+@app.errorhandler(InvokeTimeout)
+def timed_out(error):
+    return {"error": str(error)}, 504
+
+
+@app.errorhandler(TaskNotFound)
+def no_such_task(error):
+    return {"error": "There is no such campaign."}, 404
+
+
+@app.errorhandler(HTTPException)
+def http_error(error):
+    return {"error": error.description}, error.code
+
+
+def number(values, name, default, low, high):
+    try:
+        value = type(default)(str(values.get(name, default)))
+    except (AttributeError, ValueError):
+        value = None
+    if value is None or not low <= value <= high:
+        kind = "whole number" if isinstance(default, int) else "number"
+        abort(400, f"{name} must be a {kind} from {low} to {high}.")
+    return value
+
+
+def as_csv(rows):
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()

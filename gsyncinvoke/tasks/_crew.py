@@ -1,0 +1,44 @@
+"""The pool of workers that serves one task."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from .._caller.client import Client
+from .._shared.settings import Settings
+from .._supervisor.generation import Generation
+from .._supervisor.spec import Spec
+from ._driver import briefing_path
+from ._model import Options
+
+# Longer than a replacement's start_timeout.
+_PATIENCE = 90.0
+_LONGEST_STOP = 15.0
+
+Call = Callable[[str, tuple[Any, ...], float], Any]
+
+
+class Setback(Exception):
+    """The task's workers have failed it, and new ones may not."""
+
+
+@contextlib.contextmanager
+def crew(url: str, row: Any, options: Options, spec: Spec, temp_dir: str | None) -> Iterator[Call]:
+    settings = Settings(f"{row.name}#{row.id}", workers=options.concurrency)
+    factory = "gsyncinvoke.tasks._driver:make_factory"
+    generation = Generation(
+        replace(spec, private_pool=settings, private_factory=factory, watch=False), temp_dir
+    )
+    try:
+        with open(briefing_path(generation.runtime), "w", encoding="utf-8") as file:
+            briefing = {name: getattr(row, name) for name in ("id", "name", "params", "owner")}
+            json.dump({"url": url, **briefing}, file)
+        generation.start()
+        with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
+            yield lambda action, args, timeout: client.call(
+                settings, (action, None, args, {}), timeout, _PATIENCE
+            )
+    finally:
+        generation.stop(_LONGEST_STOP)

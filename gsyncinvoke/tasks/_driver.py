@@ -1,0 +1,84 @@
+"""The driver that runs a task's code in a worker. It answers in plain strings, since the task's
+own process imports none of the user's code."""
+
+import json
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+from .._shared import discovery
+from .._shared.errors import ConfigError
+from .._shared.runtime import Runtime
+from .._shared.text import describe_error
+from .._worker.driver import Driver, Worker
+from ._queue import TaskQueue
+from ._task import Task
+from ._values import LARGEST_VALUE, to_json
+
+_CHUNK = 5000
+_LONGEST_ERROR = 2**16
+
+
+def briefing_path(runtime: Runtime) -> str:
+    return f"{runtime.path}/task"
+
+
+def make_factory(runtime: Runtime, modules: list[str]) -> Callable[[], Driver]:
+    with open(briefing_path(runtime), encoding="utf-8") as file:
+        briefing = json.load(file)
+    for found in discovery.discover(modules):
+        if isinstance(found, discovery.ServiceDefinition) and found.identity == briefing["url"]:
+            kind = cast(TaskQueue, found.source)._classes.get(briefing["name"])
+            if kind is not None:
+                return partial(TaskDriver, kind, briefing)
+    raise ConfigError(f"Importing {', '.join(modules)} no longer registers {briefing['name']}.")
+
+
+class TaskDriver(Driver):
+    def __init__(self, kind: type[Task], briefing: dict[str, Any]) -> None:
+        self._task = kind()
+        Task.__init__(
+            self._task, json.loads(briefing["params"]), owner=briefing["owner"], id=briefing["id"]
+        )
+
+    def on_worker_start(self, worker: Worker) -> None:
+        self._task.on_worker_start(worker)
+
+    def on_worker_stop(self) -> None:
+        self._task.on_worker_stop()
+
+    def items(self) -> Iterator[list[str] | tuple[str, str]]:
+        """Lists of items as JSON, and then a complaint if there is one."""
+        chunk: list[str] = []
+        size = 0
+        try:
+            found = self._task.items()
+            if found is None or isinstance(found, (str, bytes)):
+                raise ConfigError(f"It returned {type(found).__name__}. Return or yield the items.")
+            for item in found:
+                chunk.append(to_json(item, "An item"))
+                size += len(chunk[-1])
+                if len(chunk) == _CHUNK or size >= LARGEST_VALUE:
+                    yield chunk
+                    chunk, size = [], 0
+        except Exception as error:
+            yield _complaint(error)
+        else:
+            yield chunk
+
+    def do(self, item: str) -> tuple[str, str] | None:
+        try:
+            succeeded = self._task.do(json.loads(item)) is not False
+        except Exception as error:
+            return _complaint(error)
+        return None if succeeded else ("do() returned False", "")
+
+
+def _complaint(error: Exception) -> tuple[str, str]:
+    """The error, and the line of the user's method that it came from."""
+    frames = traceback.extract_tb(error.__traceback__, limit=2)[1:]
+    places = [
+        f" (at {frame.filename}:{frame.lineno})" for frame in frames if frame.name != "to_json"
+    ]
+    return describe_error(error)[:_LONGEST_ERROR], "".join(places)

@@ -1,0 +1,117 @@
+"""Running a task's items, `concurrency` at a time."""
+
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+
+import gevent
+
+from .._shared.errors import InvokeError, InvokeTimeout, PoolBusy, PoolUnavailable, WorkerLost
+from .._shared.log import log
+from .._shared.settings import check_timeout
+from .._shared.text import describe_exit, printable
+from ._books import Books
+from ._crew import Call, Setback
+from ._model import Options
+from ._outcome import capture, unwrap
+
+# An idempotent task commits this often, and so repeats this much after a crash.
+_GROUP = 0.1
+# How often an idempotent item may kill its worker.
+_MAX_RUNS = 3
+
+
+class Lanes:
+    def __init__(
+        self,
+        books: Books,
+        label: str,
+        idempotent: bool,
+        lease: float,
+        must_stop: Callable[[], bool],
+    ) -> None:
+        self._books = books
+        self._label = label
+        self._idempotent = idempotent
+        self._longest_unsaved = _GROUP if idempotent else lease
+        self._must_stop = must_stop
+        self._runs: Counter[int] = Counter()
+        self.are_running = False
+
+    def settle(self) -> None:
+        """Account for the items that were started and never heard of again."""
+        for number in list(self._books.started):
+            if self._idempotent:
+                self._books.give_back(number)
+            else:
+                self._fail(number, "The task's process stopped while it ran.", in_doubt=True)
+        self._books.save()
+
+    def run(self, call: Call, options: Options) -> bool:
+        """Returns whether every item has its outcome."""
+        budget = check_timeout(options.item_timeout)
+        lanes = [
+            gevent.spawn(capture, self._lane, call, budget) for _ in range(options.concurrency)
+        ]
+        self.are_running = True
+        try:
+            gevent.wait(lanes)
+        finally:
+            gevent.killall(lanes)
+        try:
+            for lane in lanes:
+                unwrap(lane.get())
+        except Exception:
+            self.are_running = False
+            raise
+        if (left := self._books.take()) is not None:
+            self._books.give_back(left[0])
+        return left is None
+
+    def _lane(self, call: Call, budget: float) -> None:
+        books = self._books
+        while not self._must_stop() and (taken := books.take()) is not None:
+            number, item = taken
+            if not self._idempotent:
+                # Lanes whose replies came together share one commit.
+                gevent.sleep(0)
+                books.save()
+            # This is also where a process that was frozen finds that it has lost the task.
+            if monotonic() - books.saved_at > self._longest_unsaved:
+                books.save(always=True)
+            if self._must_stop():
+                books.give_back(number)
+            else:
+                self._do(call, number, item, budget)
+
+    def _do(self, call: Call, number: int, item: str, budget: float) -> None:
+        books, in_doubt = self._books, not self._idempotent
+        try:
+            complaint = call("do", (item,), budget)
+        except (PoolBusy, PoolUnavailable):
+            books.give_back(number)
+            raise Setback("No worker took an item in time. The log says why.") from None
+        except WorkerLost as lost:
+            self._runs[number] += 1
+            if self._idempotent and self._runs[number] < _MAX_RUNS:
+                books.give_back(number)
+                return
+            del self._runs[number]
+            self._fail(number, f"WorkerLost: its worker {describe_exit(lost.exit_code)}", in_doubt)
+        except InvokeTimeout:
+            self._fail(number, f"InvokeTimeout: it ran past item_timeout ({budget:g} s)", in_doubt)
+        except InvokeError as error:
+            self._fail(number, str(error))
+        else:
+            if complaint is None:
+                books.record(number, None)
+            else:
+                self._fail(number, complaint[0], where=complaint[1])
+        books.crashes = 0
+
+    def _fail(self, number: int, error: str, in_doubt: bool = False, where: str = "") -> None:
+        self._books.record(number, error, in_doubt=in_doubt)
+        how = "is in doubt" if in_doubt else "failed"
+        log.warning(
+            "%s: item %d %s: %s", self._label, number + 1, how, printable(error[:500] + where)
+        )

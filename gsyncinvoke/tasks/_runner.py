@@ -1,0 +1,186 @@
+"""A task's own process: it keeps the books and the lease, while workers run the user's code."""
+
+import json
+import math
+from collections.abc import Callable
+from time import monotonic
+
+import gevent
+
+from .._shared.errors import (
+    ConfigError,
+    InvokeError,
+    InvokeTimeout,
+    PoolBusy,
+    PoolUnavailable,
+    WorkerLost,
+)
+from .._shared.log import log
+from .._shared.settings import check_timeout
+from .._shared.text import printable, printable_lines
+from .._supervisor.spec import Spec
+from ._books import Books
+from ._claim import Claim, ClaimLost
+from ._crew import Call, Setback, crew
+from ._database import Database
+from ._lanes import Lanes
+from ._model import Options, QueueConfig, TaskStatus
+from ._outcome import capture, unwrap
+
+_MAX_CRASHES = 5
+_BEAT = 0.1
+_LONGEST_SILENCE = 0.5
+_LONGEST_LISTING = 3600.0
+# After `hurry`, running items still have this long.
+_LAST_CHANCE = 1.0
+
+
+class _Fatal(Exception):
+    """The task cannot go on. The message becomes its memo."""
+
+
+class Runner:
+    def __init__(self, config: QueueConfig, task_id: int, spec: Spec, temp_dir: str | None) -> None:
+        self._config = config
+        self._spec = spec
+        self._temp_dir = temp_dir
+        self._database = Database(config, pinned=True)
+        self._claim = Claim(self._database, task_id, config.lease, self._gives_up)
+        self._draining = False
+        self._cut_off_at = math.inf
+
+    def drain(self) -> None:
+        """Let running items finish, and hand the task back. Safe in a signal handler."""
+        self._draining = True
+
+    def hurry(self) -> None:
+        self._draining = True
+        self._cut_off_at = min(self._cut_off_at, monotonic() + _LAST_CHANCE)
+
+    def run(self, holder: str, on_beat: Callable[[Books], None], *, suspect: bool = False) -> None:
+        """Raises Declined if the task cannot be claimed."""
+        try:
+            self._row = self._claim.take(holder, suspect=suspect)
+            self._label = f"Task {printable(self._row.name)} {self._row.id}"
+            try:
+                self._hold(on_beat)
+            except _Fatal as fatal:
+                self._claim.release(TaskStatus.FAILED, str(fatal))
+                log.error("%s failed: %s", self._label, printable_lines(str(fatal)))
+        except ClaimLost:
+            log.warning("%s has passed to another owner; this process stops", self._label)
+        finally:
+            self._database.close()
+
+    def _hold(self, on_beat: Callable[[Books], None]) -> None:
+        row = self._row
+        try:
+            books = self._books = Books(self._claim, row)
+        except ValueError as error:
+            raise _Fatal(f"Its record of running items is damaged: {error}") from None
+        options = self._config.options.get(row.name)
+        idempotent = options is not None and options.idempotent
+        lanes = self._lanes = Lanes(
+            books, self._label, idempotent, self._config.lease, self._must_stop
+        )
+        try:
+            lanes.settle()
+            finished = self._claim.is_wanted and self._oversee(self._check(options), on_beat)
+        except _Fatal:
+            lanes.settle()
+            raise
+        lanes.settle()
+        on_beat(books)
+        if finished:
+            if (missing := books.total - books.success - books.fail) != 0:
+                raise _Fatal(f"{missing} of its items are missing from the database.")
+            self._claim.delete_items()
+        self._claim.release(TaskStatus.DONE if finished else TaskStatus.PENDING)
+        how = "is done" if finished else "is handed back"
+        log.info(
+            "%s %s: %d succeeded and %d failed, of %d",
+            self._label,
+            how if self._claim.is_wanted else "has stopped, as a user asked",
+            books.success,
+            books.fail,
+            books.total,
+        )
+
+    def _check(self, options: Options | None) -> Options:
+        row = self._row
+        if options is None:
+            raise _Fatal(
+                f"No task named {row.name!r} is registered with the dispatcher that took it. "
+                "Register the class there, then retry the task."
+            )
+        try:
+            json.loads(row.params)
+        except ValueError as error:
+            raise _Fatal(f"Its stored parameters are not JSON ({error}). Submit it anew.") from None
+        if row.crashes >= _MAX_CRASHES:
+            raise _Fatal(f"Its process crashed {row.crashes} times with no progress in between.")
+        log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
+        return options
+
+    def _oversee(self, options: Options, on_beat: Callable[[Books], None]) -> bool:
+        """Keep the lease while the work goes on. Returns whether every item has run."""
+        books = self._books
+        silence = min(self._config.lease / 4, _LONGEST_SILENCE)
+        work = gevent.spawn(capture, self._work, options)
+        try:
+            while not gevent.wait([work], min(_BEAT, silence)):
+                books.save(always=monotonic() - books.saved_at >= silence)
+                on_beat(books)
+                if monotonic() > self._cut_off_at or (
+                    self._must_stop() and not self._lanes.are_running
+                ):
+                    return False
+            return bool(unwrap(work.get()))
+        finally:
+            # Never in the middle of a write.
+            with books.lock:
+                work.kill()
+
+    def _must_stop(self) -> bool:
+        return self._draining or not self._claim.is_wanted
+
+    def _gives_up(self, waited: float) -> bool:
+        return monotonic() > self._cut_off_at or (self._draining and waited > self._config.lease)
+
+    def _work(self, options: Options) -> bool:
+        books, listed = self._books, bool(self._row.listed)
+        while True:
+            try:
+                with crew(self._config.url, self._row, options, self._spec, self._temp_dir) as call:
+                    if not listed:
+                        self._list(call, options)
+                        listed = True
+                    return self._lanes.run(call, options)
+            except (Setback, ConfigError, OSError) as setback:
+                books.crashes += 1
+                if books.crashes >= _MAX_CRASHES:
+                    raise _Fatal(f"{books.crashes} tries made no progress. {setback}") from None
+                log.error("%s will try again: %s", self._label, printable_lines(str(setback)))
+                gevent.sleep(0.25 * 2**books.crashes)
+
+    def _list(self, call: Call, options: Options) -> None:
+        books, claim, total = self._books, self._claim, 0
+        budget = check_timeout(max(options.item_timeout, _LONGEST_LISTING))
+        with books.lock:
+            claim.delete_items()
+        try:
+            for chunk in call("items", (), budget):
+                if isinstance(chunk, tuple):
+                    raise _Fatal(f"items() raised {chunk[0]}{chunk[1]}")
+                with books.lock:
+                    claim.add_items(total, chunk)
+                total += len(chunk)
+        except (WorkerLost, PoolBusy, PoolUnavailable) as error:
+            raise Setback(f"items() was cut off: {error}") from None
+        except InvokeTimeout:
+            raise _Fatal(f"items() did not finish in {budget:g} s. Raise item_timeout.") from None
+        except InvokeError as error:
+            raise _Fatal(f"items() raised {error}") from None
+        with books.lock:
+            claim.finish_listing(total)
+        books.total, books.crashes = total, 0

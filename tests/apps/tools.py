@@ -1,0 +1,58 @@
+"""What the test applications share."""
+
+import ctypes
+import os
+import time
+
+
+def note(path, text):
+    with open(os.path.join(os.environ["SANDBOX"], path), "a") as file:
+        file.write(f"{text}\n")
+
+
+def exists(path):
+    return os.path.exists(os.path.join(os.environ["SANDBOX"], path))
+
+
+def wait_at(gate):
+    note(f"{gate}.reached", os.getpid())
+    while not exists(gate):
+        time.sleep(0.005)
+
+
+def hold_the_gil():
+    """A C call that no signal ends: it locks one mutex twice."""
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_init(mutex, None)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+def block_in_c(gate):
+    note(f"{gate}.reached", os.getpid())
+    while not exists(gate):
+        ctypes.CDLL(None).usleep(5000)
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+class TwoArguments(Exception):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+        self.code = code
+
+
+class KeywordOnly(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+        self.code = code
+
+
+class HoldsLock(Exception):
+    def __init__(self):
+        import threading
+
+        super().__init__("locked out")
+        self.lock = threading.Lock()

@@ -1,0 +1,113 @@
+import contextlib
+import importlib
+import json
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+
+import gsyncinvoke
+from databases import MariaDB, PostgreSQL
+from harness import Gate, Sandbox, wait_until
+from tasking import Shop
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def sandbox(monkeypatch):
+    # Not tmp_path, which is too long for sockets and closed to other users.
+    box = Sandbox(tempfile.mkdtemp(prefix="gsi", dir="/tmp"))
+    for name, value in box.marks.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(tempfile, "tempdir", str(box.temp))
+    monkeypatch.syspath_prepend(box.path)
+    yield box
+    try:
+        box.close()
+    finally:
+        shutil.rmtree(box.path)
+
+
+@pytest.fixture
+def gate(sandbox):
+    return Gate(sandbox)
+
+
+@pytest.fixture
+def background(gate):
+    with ThreadPoolExecutor(64) as executor:
+        yield executor.submit
+        gate.open()
+
+
+@pytest.fixture
+def serve(sandbox, gate, monkeypatch):
+    """Serves a test module's `sync` to this process. Afterwards it must be at full capacity."""
+    with contextlib.ExitStack() as stack:
+
+        def start(module="kit", **pool):
+            monkeypatch.setenv("POOL", json.dumps(pool))
+            sync = importlib.import_module(module).sync
+            stack.callback(sys.modules.pop, module)
+            stack.enter_context(gsyncinvoke.serving(module))
+            stack.callback(wait_until, lambda: _is_full(sandbox), "full capacity")
+            return sync
+
+        sys.modules.pop("kit", None)
+        yield start
+        gate.open()
+
+
+def _is_full(sandbox):
+    pools = sandbox.pools()
+    return pools and all(
+        [worker["state"] for worker in pool["workers"]] == ["idle"] * pool["size"] for pool in pools
+    )
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    yield (server := PostgreSQL())
+    server.remove()
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    yield (server := MariaDB())
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def database(request):
+    """The server, or None for SQLite."""
+    return None if request.param == "sqlite" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def url(database, sandbox):
+    return database.new_database() if database else f"sqlite:///{sandbox.path}/tasks.db"
+
+
+@pytest.fixture
+def make_shop(sandbox, gate, monkeypatch):
+    shops = []
+
+    def make(url=None, **settings):
+        url = url or f"sqlite:///{sandbox.path}/tasks.db"
+        shops.append(Shop(sandbox, url, monkeypatch, **settings))
+        return shops[-1]
+
+    yield make
+    gate.open()
+    for shop in shops:
+        shop.tasks._access.close()
+
+
+@pytest.fixture
+def shop(make_shop, url):
+    return make_shop(url)

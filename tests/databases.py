@@ -1,0 +1,122 @@
+"""Private PostgreSQL and MariaDB servers, on sockets in a temporary folder."""
+
+import glob
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from harness import need, wait_until
+
+REMEDY = "needs a database server: apt-get install postgresql mariadb-server libmariadb-dev"
+
+
+def _program(name, *patterns):
+    places = [os.environ["PATH"], *(d for pattern in patterns for d in sorted(glob.glob(pattern)))]
+    return need(shutil.which(name, path=":".join(places)), REMEDY)
+
+
+class DatabaseServer:
+    """Neither server runs as root, so root hands the folder to nobody."""
+
+    def __init__(self):
+        self.home = Path(tempfile.mkdtemp(prefix="db", dir="/tmp"))
+        self._user = {}
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self.home, nobody.pw_uid, nobody.pw_gid)
+            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
+        self._count = 0
+
+    def _spawn(self, *command):
+        env = {"PATH": os.environ["PATH"]}
+        with (self.home / "log").open("ab") as log:
+            return subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self.home, env=env, **self._user
+            )
+
+    def _initialise(self, *command):
+        assert self._spawn(*command).wait() == 0, (self.home / "log").read_text()
+
+    def start(self):
+        self._process = self._spawn(*self.command)
+        wait_until(self._answers, "the database server")
+
+    def stop(self):
+        self._process.send_signal(self.stop_signal)
+        self._process.wait()
+
+    def _answers(self):
+        assert self._process.poll() is None, (self.home / "log").read_text()
+        try:
+            return execute(self.url(self.first_database), "SELECT 1")
+        except sa.exc.OperationalError:
+            return False
+
+    def new_database(self):
+        self._count += 1
+        execute(self.url(self.first_database), f"CREATE DATABASE test{self._count}")
+        return self.url(f"test{self._count}")
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self.home)
+
+
+class PostgreSQL(DatabaseServer):
+    first_database = "postgres"
+    stop_signal = signal.SIGINT
+
+    def __init__(self):
+        folder = Path(_program("initdb", "/usr/lib/postgresql/*/bin")).parent
+        super().__init__()
+        self._initialise(
+            folder / "initdb", "-D", "data", "-U", "test", "-E", "UTF8", "-A", "trust", "-N"
+        )
+        self.command = (folder / "postgres", "-D", "data", "-k", self.home, "-h", "", "-F")
+        self.start()
+
+    def url(self, database):
+        return f"postgresql+psycopg2://test@/{database}?host={self.home}"
+
+
+class MariaDB(DatabaseServer):
+    first_database = "mysql"
+    stop_signal = signal.SIGTERM
+
+    def __init__(self):
+        server = _program("mariadbd", "/usr/sbin")
+        need(find_spec("MySQLdb"), f"{REMEDY}, then pip install mysqlclient")
+        super().__init__()
+        common = ("--no-defaults", f"--datadir={self.home}/data", "--innodb-log-file-size=8M")
+        self._initialise(
+            _program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"
+        )
+        self.socket = f"{self.home}/socket"
+        self.command = (
+            server,
+            *common,
+            f"--socket={self.socket}",
+            "--skip-networking",
+            "--innodb-flush-log-at-trx-commit=2",
+        )
+        self.start()
+
+    def url(self, database):
+        return f"mysql+mysqldb://root@/{database}?unix_socket={self.socket}"
+
+
+def make_engine(url, **options):
+    return sa.create_engine(url, poolclass=sa.NullPool, **options)
+
+
+def execute(url, statement, **parameters):
+    with make_engine(url, isolation_level="AUTOCOMMIT").connect() as connection:
+        result = connection.execute(sa.text(statement), parameters)
+        return result.all() if result.returns_rows else None

@@ -1,0 +1,298 @@
+"""The one way that tests start real servers, wait for things and look for leaks."""
+
+import contextlib
+import json
+import operator
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+APPS = Path(__file__).parent / "apps"
+EXAMPLE = ROOT / "examples/flask_app"
+PATIENCE = float(os.environ.get("PATIENCE", 60))
+CLI = (sys.executable, "-m", "gsyncinvoke")
+
+
+def wait_until(condition, what="", patience=PATIENCE):
+    give_up = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < give_up, f"gave up waiting for {what or condition}"
+        time.sleep(0.01)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for_death(*pids):
+    wait_until(lambda: not any(map(is_alive, pids)), f"the end of {pids}")
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline()).strip()
+    except psutil.Error:
+        return ""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def need(found, remedy):
+    """Skip for want of something that CI must have."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(remedy)
+    return found
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+class Process:
+    def __init__(self, sandbox, command, **options):
+        self.output_path = sandbox.path / f"output-{len(sandbox.started)}.log"
+        options = {"cwd": sandbox.path, "stdin": subprocess.DEVNULL, **options}
+        options["env"] = {**sandbox.env, **options.get("env", {})}
+        with self.output_path.open("ab") as output:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **options,
+            )
+        self.pid = self.popen.pid
+        sandbox.started.append(self)
+
+    @property
+    def output(self):
+        return self.output_path.read_text(errors="replace")
+
+    def wait_for_output(self, text, count=1):
+        wait_until(lambda: self.output.count(text) >= count, f"{text!r} in the output")
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def wait(self):
+        return self.popen.wait(PATIENCE)
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        return self.wait()
+
+
+class Site:
+    def __init__(self, port):
+        self.port = port
+
+    def get(self, path, method="GET", **query):
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, PATIENCE)) as connection:
+            connection.request(method, path + (f"?{urlencode(query)}" if query else ""))
+            response = connection.getresponse()
+            return Reply(response.status, response.read())
+
+    def call(self, action, *args, timeout=30):
+        """Through the test application: {"value": ...} or {"error": ..., "message": ...}."""
+        reply = self.get(f"/call/{action}", args=json.dumps(args), timeout=timeout)
+        assert reply.status == 200, reply.body
+        return reply.json
+
+    def value(self, action, *args):
+        reply = self.call(action, *args)
+        assert "value" in reply, reply
+        return reply["value"]
+
+
+class Server(Process, Site):
+    """Its listening socket is made here, so a request waits in the backlog until it is up."""
+
+    def __init__(self, sandbox, make_command, **options):
+        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            self.port, fd = listener.getsockname()[1], listener.fileno()
+            super().__init__(sandbox, make_command(fd), pass_fds=[fd], **options)
+
+    def web_workers(self, count):
+        def booted():
+            children = psutil.Process(self.pid).children()
+            pids = [
+                each.pid for each in children if "gunicorn" in title(each) and is_alive(each.pid)
+            ]
+            return pids if len(pids) == count else None
+
+        return wait_until(booted, f"{count} web workers")
+
+
+class Sandbox:
+    """A directory, and every process that inherits the mark in its environment."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.temp = self.path / "tmp"
+        self.temp.mkdir()
+        self.started = []
+        self.marks = {"SANDBOX": str(path), "TMPDIR": str(self.temp)}
+        self.env = {
+            **os.environ,
+            **self.marks,
+            "HOME": str(path),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHONPATH": str(APPS),
+            "SPT_NOENV": "1",
+        }
+
+    def write(self, name, text):
+        (path := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.path / "draft").write_text(text)
+        draft.replace(path)
+        return path
+
+    def start(self, *command, **options):
+        return Process(self, command, **options)
+
+    def run(self, *command, **options):
+        options = {"cwd": self.path, **options, "env": {**self.env, **options.get("env", {})}}
+        return subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE * 3, **options
+        )
+
+    def cli(self, *arguments, **options):
+        return self.run(*CLI, *arguments, **options)
+
+    def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
+        """Pool settings for the test application go in `pool`."""
+        env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}
+        common = (sys.executable, "-m", "gunicorn", "-k", "gevent", "-c", config)
+        return Server(
+            self, lambda fd: (*common, "-b", f"fd://{fd}", *arguments, app), env=env, **options
+        )
+
+    def pools(self):
+        from gsyncinvoke._cli.pools import find_pools, read_pools
+
+        return [reading for _, reading in read_pools(find_pools(str(self.temp)))]
+
+    def workers(self, state=None):
+        workers = [worker for pool in self.pools() for worker in pool["workers"]]
+        return [worker for worker in workers if state in (None, worker["state"])]
+
+    def wait_for_workers(self, state, count):
+        wait_until(lambda: len(self.workers(state)) == count, f"{count} {state} workers")
+        return self.workers(state)
+
+    def wait_for_waiting(self, count):
+        wait_until(lambda: self.pools()[0]["waiting"] == count, f"{count} waiting callers")
+
+    def processes(self, prefix=""):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_ours = process.environ().get("SANDBOX") == str(self.path)
+                if is_ours and process.pid != os.getpid() and title(process).startswith(prefix):
+                    found.append(process)
+        return found
+
+    def leftovers(self):
+        return [title(each) for each in self.processes()] + list(self.temp.glob("gsyncinvoke.*"))
+
+    def wait_until_clean(self):
+        try:
+            wait_until(lambda: not self.leftovers(), patience=30)
+        except AssertionError:
+            raise AssertionError(f"left behind: {self.leftovers()}") from None
+
+    def close(self):
+        try:
+            for process in self.started:
+                process.signal(signal.SIGINT)
+            for process in self.started:
+                process.wait()
+            self.wait_until_clean()
+        finally:
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            for process in self.started:
+                print(f"--- {process.popen.args}\n{process.output[-20000:]}")
+
+
+class Gate:
+    """A file that the code under test waits for, so that a race is forced and not hoped for."""
+
+    def __init__(self, sandbox, name="gate"):
+        self.path = str(sandbox.path / name)
+
+    def arrivals(self):
+        with contextlib.suppress(FileNotFoundError):
+            return [int(pid) for pid in Path(f"{self.path}.reached").read_text().split()]
+        return []
+
+    def wait_for(self, count=1):
+        wait_until(lambda: len(self.arrivals()) >= count, f"{count} at the gate")
+        return self.arrivals()
+
+    def open(self):
+        Path(self.path).touch()
+
+
+def lines(path):
+    with contextlib.suppress(FileNotFoundError):
+        return Path(path).read_text().splitlines()
+    return []
+
+
+@contextlib.contextmanager
+def load(server, threads=4):
+    """Echo unique tokens while the block runs. Every one must come back."""
+    stop, counts = threading.Event(), [0] * threads
+
+    def echo(thread):
+        while not stop.is_set():
+            token = f"{thread}-{counts[thread]}"
+            assert server.value("echo", token) == token
+            counts[thread] += 1
+
+    def go_on():
+        marks = list(counts)
+        wait_until(lambda: any(map(Future.done, runs)) or all(map(operator.gt, counts, marks)))
+
+    with ThreadPoolExecutor(threads) as executor:
+        runs = [executor.submit(echo, thread) for thread in range(threads)]
+        try:
+            go_on()
+            yield
+            go_on()
+        finally:
+            stop.set()
+    for run in runs:
+        run.result()

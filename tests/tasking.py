@@ -1,0 +1,76 @@
+"""A queue on one of the three databases, and its dispatchers."""
+
+import contextlib
+import importlib
+import json
+import sys
+from collections import Counter
+
+from databases import execute, make_engine
+from harness import CLI, lines, wait_until
+
+LEASE = 2
+
+
+class Shop:
+    def __init__(self, sandbox, url, monkeypatch, **settings):
+        self.sandbox, self.url = sandbox, url
+        queue = json.dumps({"url": url, "lease": LEASE, **settings})
+        monkeypatch.setenv("QUEUE", queue)
+        sandbox.env.update(QUEUE=queue, GSYNCINVOKE_APP="jobs")
+        sys.modules.pop("jobs", None)
+        self.tasks = importlib.import_module("jobs").tasks
+
+    def submit(self, name="Count", **params):
+        return self.tasks.submit(name, params)
+
+    def cli(self, *arguments):
+        return self.sandbox.cli("tasks", *arguments)
+
+    def dispatcher(self, *prefix, **options):
+        process = self.sandbox.start(*prefix, *CLI, "tasks", "work", **options)
+        process.wait_for_output("The dispatcher started")
+        return process
+
+    def wait_for(self, task_id, status="done"):
+        def arrived():
+            info = self.tasks.get(task_id)
+            assert info.status == status or info.ended_at is None, info
+            return info if info.status == status and self.is_free(task_id) else None
+
+        return wait_until(arrived, f"task {task_id} to be {status}")
+
+    def is_free(self, task_id):
+        return not self.column(task_id, "held")
+
+    def column(self, task_id, name):
+        return self.sql(f"SELECT {name} FROM gsyncinvoke_tasks WHERE id = {task_id}")[0][0]
+
+    def sql(self, statement, **parameters):
+        return execute(self.url, statement, **parameters)
+
+    def runs(self, task_id):
+        pairs = (map(int, line.split()) for line in lines(self.sandbox.path / "done"))
+        return Counter(item for task, item in pairs if task == task_id)
+
+    def assert_each_ran_once(self, task_id, count):
+        info = self.wait_for(task_id)
+        assert (info.total, info.success, info.fail) == (count, count, 0)
+        assert self.runs(task_id) == Counter(range(count))
+
+    def runner(self):
+        (process,) = self.sandbox.processes("gsyncinvoke: task ")
+        return process
+
+    @contextlib.contextmanager
+    def locked(self):
+        """Others can read the tasks, and not write them."""
+        statements = {
+            "sqlite": ["BEGIN IMMEDIATE"],
+            "postgresql": ["BEGIN", "LOCK TABLE gsyncinvoke_tasks IN EXCLUSIVE MODE"],
+            "mysql": ["LOCK TABLES gsyncinvoke_tasks READ"],
+        }
+        with make_engine(self.url, isolation_level="AUTOCOMMIT").connect() as connection:
+            for statement in statements[connection.dialect.name]:
+                connection.exec_driver_sql(statement)
+            yield connection

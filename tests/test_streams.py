@@ -1,0 +1,77 @@
+import time
+
+import pytest
+
+import tools
+from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
+from harness import lines, wait_until
+
+
+def test_items_are_made_only_when_asked_for(serve, sandbox):
+    sync = serve(workers=1)
+    stream = sync.invoke().count(5)
+    assert (next(stream), next(stream)) == (0, 1)
+    assert lines(sandbox.path / "made") == ["0", "1"]
+    assert sync.worker_info()[0].state == "busy"
+    assert list(stream) == [2, 3, 4]
+    assert sync.worker_info()[0].state == "idle"
+    assert list(sync.invoke().count(0)) == []
+
+
+def test_a_function_streams_large_items(serve):
+    def chunks():
+        for number in range(20):
+            yield bytes([number]) * 2**20
+
+    assert list(serve().offload(chunks)()) == list(chunks())
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_closing_or_dropping_frees_the_worker(serve, sandbox, taken, is_closed):
+    sync = serve(workers=1)
+    stream = sync.invoke(1000).count(1000)
+    assert [next(stream) for _ in range(taken)] == list(range(taken))
+    if is_closed:
+        stream.close()
+    else:
+        del stream
+    assert sync.invoke().echo(1) == 1
+    assert lines(sandbox.path / "closed") == (["1000"] if taken else [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError),
+        (lambda: time.sleep(1000), InvokeTimeout),
+        (tools.hold_the_gil, InvokeTimeout),
+        (tools.segfault, WorkerLost),
+        (lambda: (n for n in ()), SerializationError),
+    ],
+)
+def test_a_failure_is_raised_from_the_iterator(serve, ending, error):
+    sync = serve(workers=1, kill_after=0.2)
+    stream = sync.invoke(2).count(2, ending)
+    assert (next(stream), next(stream)) == (0, 1)
+    with pytest.raises(error):
+        next(stream)
+    assert sync.invoke().echo(1) == 1
+
+
+def test_the_budget_covers_a_slow_reader(serve, sandbox):
+    sync = serve(workers=1)
+    stream = sync.invoke(0.5).count(10)
+    assert next(stream) == 0
+    assert sync.invoke().echo(1) == 1
+    assert lines(sandbox.path / "closed") == ["10"]
+    with pytest.raises(InvokeTimeout):
+        next(stream)
+
+
+def test_the_memory_of_a_large_message_is_given_back(serve):
+    sync = serve(workers=1)
+    sync.invoke().echo(bytes(2**24))
+    (connection,) = sync._transport._line.connections._open
+    wait_until(lambda: not connection.spool.holds_memory())
+    assert sync.invoke().echo(b"x" * 2**20) == b"x" * 2**20

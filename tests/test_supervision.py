@@ -1,0 +1,166 @@
+import itertools
+import os
+import signal
+import sys
+
+import pytest
+
+import gsyncinvoke
+import tools
+from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost
+from harness import freeze, lines, wait_for_death, wait_until
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "words"),
+    [
+        (tools.segfault, -signal.SIGSEGV, "SIGSEGV"),
+        (os.abort, -signal.SIGABRT, "SIGABRT"),
+        (lambda: os._exit(3), 3, "code 3"),
+        (lambda: os._exit(0), 0, "code 0"),
+        (lambda: sys.exit(4), 4, "code 4"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), -signal.SIGKILL, "SIGKILL"),
+    ],
+)
+def test_a_dying_worker_fails_its_own_call_alone(serve, gate, background, ending, code, words):
+    sync = serve()
+    other = background(sync.invoke().hold, gate.path, "safe")
+    gate.wait_for()
+    (idle,) = [worker.pid for worker in sync.worker_info() if worker.is_available]
+    with pytest.raises(WorkerLost, match=words) as caught:
+        sync.invoke(1000).apply(lambda _: ending())
+    assert (caught.value.pid, caught.value.exit_code) == (idle, code)
+    assert sync.invoke().echo(1) == 1
+    gate.open()
+    assert other.result() == "safe"
+
+
+@pytest.mark.parametrize("strike", [freeze, lambda pid: os.kill(pid, signal.SIGKILL)])
+def test_an_idle_worker_that_is_lost_fails_no_call(serve, strike):
+    sync = serve(workers=1, kill_after=0.2)
+    pid = sync.invoke().identity()["pid"]
+    strike(pid)
+    assert sync.invoke().identity()["pid"] != pid
+    wait_for_death(pid)
+
+
+@pytest.mark.parametrize("victims", [("supervisor",), ("standby", "supervisor")])
+def test_a_killed_supervisor_is_replaced(serve, sandbox, gate, background, victims):
+    sync = serve()
+    for round_ in range(1, 4):
+        in_flight = background(sync.invoke(1000).hold, gate.path)
+        gate.wait_for(round_)
+        wait_until(lambda: sandbox.processes("gsyncinvoke: standby"))
+        old = [worker.pid for worker in sync.worker_info()]
+        doomed = [each for name in victims for each in sandbox.processes(f"gsyncinvoke: {name}")]
+        for strike in ("suspend", "kill"):
+            for process in doomed:
+                getattr(process, strike)()
+        assert isinstance(in_flight.exception(), WorkerLost)
+        assert sync.invoke().echo(round_) == round_
+        wait_for_death(*old)
+
+
+def test_a_killed_supervisor_is_replaced_with_no_caller(serve, sandbox):
+    serve()
+    old = sandbox.pools()[0]["supervisor_pid"]
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: [each for each in sandbox.workers("idle") if each["restarts"]])
+    assert sandbox.pools()[0]["supervisor_pid"] != old
+
+
+def test_max_calls_loses_no_call(serve, sandbox, background):
+    sync = serve(workers=1, max_calls=2)
+    calls = [background(sync.invoke(100).record, number) for number in range(50)]
+    assert [call.result() for call in calls] == list(range(50))
+    assert sorted(map(int, lines(sandbox.path / "calls"))) == list(range(50))
+    wait_until(lambda: len(lines(sandbox.path / "stops")) == 25)
+
+
+def test_max_memory_replaces_a_worker_between_calls(serve):
+    def grow(driver):
+        driver.ballast = b"x" * 300 * 2**20
+        return os.getpid()
+
+    sync = serve(workers=1, max_memory=200 * 2**20)
+    pid = sync.invoke().identity()["pid"]
+    assert sync.invoke().apply(grow) == pid
+    assert sync.invoke().identity()["pid"] != pid
+
+
+def test_failed_starts_back_off_and_recover(serve, sandbox, capfd):
+    sync = serve(workers=1)
+    broken = sandbox.write("broken", "")
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(0.1).sleep(1000)
+    wait_until(lambda: len(lines(sandbox.path / "starts")) >= 6)
+    times = list(map(float, lines(sandbox.path / "starts")))[1:6]
+    pauses = [after - before for before, after in itertools.pairwise(times)]
+    assert all(pause >= 0.1 * 2**n for n, pause in enumerate(pauses))
+    broken.unlink()
+    assert sync.invoke().echo(1) == 1
+    assert "RuntimeError: the database is down" in capfd.readouterr().err
+
+
+def test_start_timeout_says_where_the_start_was(serve, sandbox):
+    sandbox.write("slow-start", "")
+    with pytest.raises(ConfigError, match=r"(?s)start_timeout.*in on_worker_start"):
+        serve(start_timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("", "no SyncInvoker and no TaskQueue"),
+        ("import nowhere", "(?s)faulty.py.*No module named 'nowhere'"),
+        ("def (", "SyntaxError"),
+        ("raise SystemExit('no settings')", "no settings"),
+        ("import tools; tools.segfault()", "(?s)SIGSEGV.*faulty.py"),
+        ("SyncInvoker(); SyncInvoker()", "2 pools are named 'default'"),
+        ("SyncInvoker(dict.fromkeys)", "TypeError"),
+        ("SyncInvoker(lambda: 1)", "subclass of gsyncinvoke.Driver"),
+        (
+            "SyncInvoker(start_timeout=1); import time; time.sleep(1000)",
+            "(?s)took over 1 s.*faulty",
+        ),
+        ("with serving('faulty'): pass", "__name__"),
+    ],
+)
+def test_a_module_that_cannot_be_served_says_why(sandbox, source, words):
+    sandbox.write("faulty.py", f"from gsyncinvoke import *\n{source}")
+    with pytest.raises(ConfigError, match=words), gsyncinvoke.serving("faulty"):
+        pass
+
+
+def test_the_log_says_what_happened_and_holds_no_argument(serve, sandbox, capfd):
+    sync = serve(workers=1, kill_after=0.2)
+    pids = []
+    for action, args in (("sleep", (1000, "secret")), ("crash", ("secret",)), ("hang", ())):
+        pids.append(sync.invoke().identity()["pid"])
+        with pytest.raises(gsyncinvoke.InvokeError):
+            getattr(sync.invoke(0.5), action)(*args)
+    pid = sync.invoke().identity()["pid"]
+    log = capfd.readouterr().err
+    assert f"Pool 'Kit' worker 0 (pid {pids[0]}) started" in log
+    assert f"(pid {pids[0]}): 'sleep' timed out" in log
+    assert f"(pid {pids[1]}) was killed by SIGSEGV in 'crash'" in log
+    assert f"(pid {pids[2]}) is stuck in 'hang'" in log
+    assert "in segfault" in log
+    assert "in hold_the_gil" in log
+    assert "secret" not in log
+    assert [each.pid for each in sandbox.processes("gsyncinvoke: worker Kit 0")] == [pid]
+
+
+def test_the_portable_tether_kills_the_group(sandbox):
+    script = """
+import os, subprocess, sys, time
+from gsyncinvoke._supervisor.birth import _die_with_supervisor
+child = subprocess.Popen(["sleep", "600"])
+sys.platform = "darwin"
+tether, supervisor = os.pipe()
+_die_with_supervisor(tether)
+os.close(supervisor)
+time.sleep(600)
+"""
+    assert sandbox.start(sys.executable, "-c", script).wait() == -signal.SIGKILL
+    sandbox.wait_until_clean()

@@ -1,0 +1,186 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+import traceback
+
+import pytest
+
+import tools
+from gsyncinvoke import InvokeTimeout, PoolBusy, Status
+from harness import is_alive, lines, wait_for_death, wait_until
+
+
+def test_a_timeout_shows_where_the_call_was(serve):
+    with pytest.raises(InvokeTimeout) as caught:
+        serve().invoke(0.3).sleep(1000)
+    assert isinstance(caught.value, TimeoutError)
+    assert caught.value.status is Status.TIMEOUT
+    assert "sleep" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "same_process", "same_driver"),
+    [("reset", True, False), ("restart", False, False), ("keep", True, True)],
+)
+def test_after_timeout(serve, sandbox, mode, same_process, same_driver):
+    sync = serve(workers=1, after_timeout=mode)
+    before = sync.invoke().identity()
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(0.2).sleep(1000)
+    after = sync.invoke().identity()
+    assert (before["pid"] == after["pid"]) is same_process
+    assert (before["driver"] == after["driver"]) is same_driver
+    assert lines(sandbox.path / "stops") == ([] if same_driver else [before["driver"]])
+
+
+def test_a_late_reply_reaches_nobody(serve, gate, sandbox):
+    def late(_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        tools.wait_at("gate")
+        return "late"
+
+    sync = serve(workers=1, kill_after=100, after_timeout="keep")
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(0.2).apply(late)
+    assert sync.worker_info()[0].state == "busy"
+    gate.open()
+    assert [sync.invoke().echo(token) for token in range(100)] == list(range(100))
+    assert sync.worker_info()[0].timeouts == 1
+
+
+def test_run_times_across_the_deadline_have_one_outcome_each(serve):
+    sync, outcomes = serve(workers=1, after_timeout="keep"), set()
+    for step in [0, *range(150, 251), 10000]:
+        try:
+            assert sync.invoke(0.02).sleep(step / 10000, step) == step
+            outcomes.add("value")
+        except InvokeTimeout:
+            outcomes.add("timeout")
+        assert sync.invoke().sleep(0.002, -step) == -step
+    assert outcomes == {"value", "timeout"}
+    assert sync.worker_info()[0].restarts == 0
+
+
+def _loop_under(kind):
+    def loop(_):
+        while True:
+            with contextlib.suppress(kind):
+                time.sleep(1000)
+
+    return loop
+
+
+def _defeat(how):
+    def defeated(_):
+        how()
+        time.sleep(1000)
+
+    return defeated
+
+
+@pytest.mark.parametrize(
+    ("method", "is_killed"),
+    [
+        (_loop_under(Exception), False),
+        (_loop_under(BaseException), True),
+        (lambda _: tools.hold_the_gil(), True),
+        (_defeat(lambda: signal.signal(signal.SIGALRM, signal.SIG_IGN)), True),
+        (_defeat(lambda: signal.alarm(0)), True),
+        (_defeat(lambda: signal.setitimer(signal.ITIMER_REAL, 0.001)), False),
+    ],
+)
+def test_the_deadline_holds_whatever_the_method_does(serve, method, is_killed):
+    sync = serve(workers=1, kill_after=0.5)
+    pid = sync.invoke().identity()["pid"]
+    for _ in range(2):
+        with pytest.raises(InvokeTimeout) as caught:
+            sync.invoke(0.2).apply(method)
+        assert not isinstance(caught.value, PoolBusy)
+        assert (sync.invoke().identity()["pid"] != pid) is is_killed
+    assert is_alive(pid) is not is_killed
+    assert sync.worker_info()[0].timeouts == 2
+
+
+def test_a_call_cannot_disarm_the_next_ones_alarm(serve):
+    def disarm(_):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+
+    sync = serve(workers=1, kill_after=1000)
+    sync.invoke().apply(disarm)
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(0.2).sleep(1000)
+    assert sync.invoke().echo(1) == 1
+
+
+def test_a_swallowed_alarm_is_still_a_timeout(serve):
+    def swallow(_):
+        with contextlib.suppress(BaseException):
+            time.sleep(1000)
+        return "fine"
+
+    with pytest.raises(InvokeTimeout):
+        serve().invoke(0.2).apply(swallow)
+
+
+def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, background):
+    address = str(sandbox.path / "vendor")
+
+    def ask(question):
+        def method(driver):
+            if not hasattr(driver, "sock"):
+                driver.sock = socket.socket(socket.AF_UNIX)
+                driver.sock.connect(address)
+            driver.sock.sendall(question)
+            return driver.sock.recv(100)
+
+        return method
+
+    sync = serve(workers=1)
+    with socket.create_server(address, family=socket.AF_UNIX) as vendor:
+        with pytest.raises(InvokeTimeout):
+            sync.invoke(0.3).apply(ask(b"first"))
+        with vendor.accept()[0] as first, contextlib.suppress(BrokenPipeError):
+            first.sendall(first.recv(100))
+        call = background(sync.invoke().apply, ask(b"second"))
+        with vendor.accept()[0] as second:
+            second.sendall(second.recv(100))
+        assert call.result() == b"second"
+
+
+@pytest.mark.parametrize("ending", [tools.hold_the_gil, lambda: time.sleep(1000)])
+def test_no_descendant_outlives_a_timeout(serve, sandbox, ending):
+    def spawn(_):
+        tools.note("pids", subprocess.Popen(["sh", "-c", "sleep 600"]).pid)
+        tools.note("pids", subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+        subprocess.run(["sh", "-c", 'sleep 600 & echo $! >> "$SANDBOX/pids"'])
+        ending()
+
+    with pytest.raises(InvokeTimeout):
+        serve(kill_after=0.2).invoke(1).apply(spawn)
+    pids = list(map(int, lines(sandbox.path / "pids")))
+    assert len(pids) == 3
+    wait_for_death(*pids)
+
+
+def test_a_reset_spares_what_an_earlier_call_started(serve):
+    sync = serve(workers=1)
+    helper = sync.invoke().apply(lambda _: subprocess.Popen(["sleep", "600"]).pid)
+    sync.invoke().sleep(0.1)
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(0.2).sleep(1000)
+    sync.invoke().echo(1)
+    assert is_alive(helper)
+
+
+def test_a_stuck_worker_delays_no_other_call(serve, background):
+    sync = serve(kill_after=1000)
+    stuck = background(sync.invoke(0.2).hang)
+    assert isinstance(stuck.exception(), InvokeTimeout)
+    assert [sync.invoke().echo(n) for n in range(50)] == list(range(50))
+    (busy,) = wait_until(lambda: [each for each in sync.worker_info() if each.state == "busy"])
+    assert busy.action == "hang"
+    os.kill(busy.pid, signal.SIGKILL)
