@@ -7,12 +7,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import settings
-
-import gsyncinvoke
 from databases import MariaDB, PostgreSQL
 from harness import Gate, Sandbox, wait_until
+from hypothesis import settings
 from tasking import Shop
+
+import gsyncinvoke
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

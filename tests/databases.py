@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import sqlalchemy as sa
-
 from harness import need, wait_until
 
 REMEDY = "needs a database server: apt-get install postgresql mariadb-server libmariadb-dev"
@@ -94,7 +93,12 @@ class MariaDB(DatabaseServer):
         server = _program("mariadbd", "/usr/sbin")
         need(find_spec("MySQLdb"), f"{REMEDY}, then pip install mysqlclient")
         super().__init__()
-        common = ("--no-defaults", f"--datadir={self.home}/data", "--innodb-log-file-size=8M")
+        common = (
+            "--no-defaults",
+            f"--datadir={self.home}/data",
+            f"--tmpdir={self.home}",
+            "--innodb-log-file-size=8M",
+        )
         self._initialise(
             _program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"
         )

@@ -122,6 +122,10 @@ class Site:
             response = connection.getresponse()
             return Reply(response.status, response.read())
 
+    def answers(self):
+        with contextlib.suppress(ConnectionError):
+            return self.get("/ping")
+
     def call(self, action, *args, timeout=30):
         """Through the test application: {"value": ...} or {"error": ..., "message": ...}."""
         reply = self.get(f"/call/{action}", args=json.dumps(args), timeout=timeout)
@@ -192,10 +196,18 @@ class Sandbox:
     def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
         """Pool settings for the test application go in `pool`."""
         env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}
-        common = (sys.executable, "-m", "gunicorn", "-k", "gevent", "-c", config)
+        common = ("gunicorn", "-k", "gevent", "-c", config)
         return Server(
             self, lambda fd: (*common, "-b", f"fd://{fd}", *arguments, app), env=env, **options
         )
+
+    def gunicorn_on_a_port(self, *arguments, **options):
+        """For --daemon and USR2, which cannot keep a socket that they were handed."""
+        site = Site(free_port())
+        common = ("gunicorn", "-k", "gevent", "-c", "python:gsyncinvoke.conf")
+        process = self.start(*common, "-b", f"127.0.0.1:{site.port}", *arguments, **options)
+        wait_until(site.answers)
+        return process, site
 
     def pools(self):
         from gsyncinvoke._cli.pools import find_pools, read_pools

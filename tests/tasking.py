@@ -34,9 +34,9 @@ class Shop:
 
     def wait_for(self, task_id, status="done"):
         def arrived():
-            info = self.tasks.get(task_id)
+            is_free, info = self.is_free(task_id), self.tasks.get(task_id)
             assert info.status == status or info.ended_at is None, info
-            return info if info.status == status and self.is_free(task_id) else None
+            return info if info.status == status and is_free else None
 
         return wait_until(arrived, f"task {task_id} to be {status}")
 

@@ -8,9 +8,10 @@ import flask
 import numpy
 import psutil
 import pytest
+import tools
+from harness import lines
 
 import gsyncinvoke
-import tools
 from gsyncinvoke import (
     ActionNotFound,
     ConfigError,
@@ -20,7 +21,6 @@ from gsyncinvoke import (
     SerializationError,
     SyncInvoker,
 )
-from harness import lines
 
 
 def test_a_method_runs_in_another_process(serve):

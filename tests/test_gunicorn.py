@@ -12,8 +12,7 @@ from concurrent.futures import wait
 
 import psutil
 import pytest
-
-from harness import APPS, ROOT, Server, Site, free_port, lines, need, wait_until
+from harness import APPS, ROOT, Server, lines, need, wait_until
 
 ATTACH = "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'kit')\n"
 PATCH = "from gevent import monkey\nmonkey.patch_all()\n"
@@ -80,12 +79,9 @@ def test_gunicorns_path_and_environment_reach_the_workers(sandbox, option):
 
 
 def test_daemon(sandbox):
-    port = free_port()
-    command = ("-k", "gevent", "-c", "python:gsyncinvoke.conf", "-b", f"127.0.0.1:{port}")
-    sandbox.run("gunicorn", *command, "--daemon", "--pid", "pid", "--log-file", "log", "web:app")
-    wait_until(lambda: any("Booting" in line for line in lines(sandbox.path / "log")))
+    _, site = sandbox.gunicorn_on_a_port("--daemon", "--pid", "pid", "web:app")
     try:
-        assert_works(Site(port))
+        assert_works(site)
     finally:
         psutil.Process(int(lines(sandbox.path / "pid")[0])).terminate()
 

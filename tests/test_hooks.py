@@ -4,10 +4,10 @@ import importlib
 import sys
 
 import pytest
+from harness import lines, wait_until
 
 from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status
 from gsyncinvoke.testing import inline
-from harness import lines, wait_until
 
 
 @pytest.fixture(params=["served", "inline"])

@@ -6,7 +6,6 @@ import signal
 
 import psutil
 import pytest
-
 from harness import freeze, lines, load, wait_for_death, wait_until
 
 EDITION = """
@@ -49,16 +48,16 @@ def test_hup_onto_a_broken_driver_keeps_the_old_generation(sandbox):
 @pytest.mark.parametrize("leaver", ["old", "new"])
 def test_usr2_then_term_either_master(sandbox, leaver):
     sandbox.write("main.py", EDITION.format(1))
-    server = sandbox.gunicorn(app="main:app", env={"PYTHONDONTWRITEBYTECODE": "1"})
-    with load(server):
+    server, site = sandbox.gunicorn_on_a_port("main:app", env={"PYTHONDONTWRITEBYTECODE": "1"})
+    with load(site):
         sandbox.write("main.py", EDITION.format(2))
         server.signal(signal.SIGUSR2)
-        wait_until(lambda: server.value("edition") == 2)
+        wait_until(lambda: site.value("edition") == 2)
         (new,) = {pool["server_pid"] for pool in sandbox.pools()} - {server.pid}
         gone, staying = (server.pid, new) if leaver == "old" else (new, server.pid)
         os.kill(gone, signal.SIGTERM)
         wait_for_death(gone)
-    assert server.value("edition") == (2 if leaver == "old" else 1)
+    assert site.value("edition") == (2 if leaver == "old" else 1)
     assert [pool["server_pid"] for pool in sandbox.pools()] == [staying]
     os.kill(staying, signal.SIGTERM)
 

@@ -6,11 +6,11 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sa
-
 from databases import make_engine
+from harness import ROOT
+
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, Task, TaskNotFound, TaskQueue
-from harness import ROOT
 
 
 def test_a_submitted_task_is_pending(shop):

@@ -1,7 +1,7 @@
 import pytest
+from harness import wait_until
 
 from gsyncinvoke import InvokeTimeout
-from harness import wait_until
 
 DRIVER = """
 import sqlalchemy

@@ -1,10 +1,10 @@
 import time
 
 import pytest
-
 import tools
-from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
 from harness import lines, wait_until
+
+from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
 
 
 def test_items_are_made_only_when_asked_for(serve, sandbox):

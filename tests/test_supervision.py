@@ -4,11 +4,11 @@ import signal
 import sys
 
 import pytest
+import tools
+from harness import freeze, lines, wait_for_death, wait_until
 
 import gsyncinvoke
-import tools
 from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost
-from harness import freeze, lines, wait_for_death, wait_until
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ from collections import Counter
 import psutil
 import pytest
 import sqlalchemy as sa
-
 from databases import make_engine
-from gsyncinvoke.tasks._claim import Claim
-from gsyncinvoke.tasks._database import Database
 from harness import CLI, freeze, lines, need, wait_for_death, wait_until
 from tasking import LEASE
+
+from gsyncinvoke.tasks._claim import Claim
+from gsyncinvoke.tasks._database import Database
 
 
 def let_leases_pass(shop, task_id, count):
@@ -90,7 +90,7 @@ def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
 
 
 def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate):
-    task_id = shop.submit(n=6000, listing="wait")
+    task_id = shop.submit("Repeatable", n=6000, listing="wait")
     shop.dispatcher()
     for crashes in range(1, 6):
         gate.wait_for(crashes)

@@ -6,10 +6,10 @@ from collections import Counter
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from harness import lines, wait_until
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure
-from harness import lines, wait_until
 
 
 def test_failed_items_are_recorded_and_can_be_retried(shop, sandbox):

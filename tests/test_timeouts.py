@@ -7,10 +7,10 @@ import time
 import traceback
 
 import pytest
-
 import tools
-from gsyncinvoke import InvokeTimeout, PoolBusy, Status
 from harness import is_alive, lines, wait_for_death, wait_until
+
+from gsyncinvoke import InvokeTimeout, PoolBusy, Status
 
 
 def test_a_timeout_shows_where_the_call_was(serve):

@@ -4,9 +4,9 @@ import socket
 import sys
 
 import pytest
+from harness import freeze, lines, wait_until
 
 from gsyncinvoke import InvokeTimeout, PoolBusy
-from harness import freeze, lines, wait_until
 
 
 def test_threads_are_served_in_order_of_arrival(serve, sandbox, gate, background):

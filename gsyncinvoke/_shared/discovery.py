@@ -69,3 +69,22 @@ def resolve(entry: str) -> Any:
     for name in path.split("."):
         found = getattr(found, name)
     return found
+
+
+def check_modules(modules: tuple[object, ...]) -> list[str]:
+    names = []
+    for module in modules:
+        if module == "__main__":
+            raise ConfigError(
+                "Workers cannot import '__main__'. Name the script as a module, such as 'app' "
+                "for app.py, and keep its start-up under `if __name__ == '__main__':`."
+            )
+        # As gunicorn has it, "app:app" is the module app.
+        name = module.partition(":")[0].strip() if isinstance(module, str) else ""
+        if not name or "/" in name or name.startswith("."):
+            raise ConfigError(
+                f"{module!r} is not the name of a module. Give it as for import, in a string: "
+                "'drivers' or 'myapp.drivers'."
+            )
+        names.append(name)
+    return names

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._shared import context
+from .._shared.discovery import check_modules
 from .._shared.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ def attach(
     Every SyncInvoker and TaskQueue that importing `modules` makes is served. With no module,
     gunicorn's application module is imported.
     """
-    from .spec import check_modules
-
     if not isinstance(config, MutableMapping):
         raise ConfigError(
             f"attach() got {config!r} first. Write gsyncinvoke.attach(globals(), 'drivers')."
@@ -118,7 +117,7 @@ class _Attachment:
     def _start(self, server: Any) -> "Generation":
         from .._shared.log import LogTarget
         from .generation import Generation
-        from .spec import Spec, check_modules
+        from .spec import Spec
 
         cfg = server.cfg
         application = getattr(server.app, "app_uri", None)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .._shared import context
+from .._shared.discovery import check_modules
 from .._shared.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def serving(
     *modules: str, temp_dir: str | os.PathLike[str] | None = None, run_tasks: bool = True
 ) -> Iterator[None]:
     """Serve the pools and task queues of `modules` to this process while the block runs."""
-    from .spec import Spec, check_modules
+    from .spec import Spec
 
     if context.supervised:
         raise ConfigError(

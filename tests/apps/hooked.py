@@ -5,6 +5,7 @@ import os
 import time
 
 import tools
+
 from gsyncinvoke import Driver, InvokeError, Status, SyncInvoker
 
 

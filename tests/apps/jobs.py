@@ -5,6 +5,7 @@ import os
 import time
 
 import tools
+
 from gsyncinvoke.tasks import Task, TaskQueue
 
 tasks = TaskQueue(**json.loads(os.environ["QUEUE"]))

@@ -7,6 +7,7 @@ import os
 import time
 
 import tools
+
 from gsyncinvoke import Driver, SyncInvoker
 
 

@@ -1,11 +1,11 @@
 import json
 import os
 
+import tools
 from flask import Flask, request
+from kit import sync
 
 import gsyncinvoke
-import tools
-from kit import sync
 
 app = Flask(__name__)
 

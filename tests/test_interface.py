@@ -1,0 +1,166 @@
+"""The public surface, which every later release must keep."""
+
+import inspect
+import math
+import re
+import sys
+
+import pytest
+from harness import ROOT
+
+import gsyncinvoke
+import gsyncinvoke.metrics
+import gsyncinvoke.tasks
+import gsyncinvoke.testing
+from gsyncinvoke import ConfigError, Driver, SyncInvoker
+
+TREE = {
+    "Error": "Exception",
+    "ConfigError": "Error",
+    "InvokeError": "Error",
+    "InvokeTimeout": "InvokeError TimeoutError",
+    "PoolBusy": "InvokeTimeout",
+    "PoolUnavailable": "InvokeError",
+    "WorkerLost": "InvokeError",
+    "ActionNotFound": "InvokeError",
+    "MessageTooLarge": "InvokeError",
+    "SerializationError": "InvokeError",
+    "RemoteError": "InvokeError",
+}
+
+
+def test_the_public_names():
+    others = [
+        "Driver",
+        "Request",
+        "Status",
+        "SyncInvoker",
+        "Worker",
+        "WorkerInfo",
+        "attach",
+        "serving",
+    ]
+    assert sorted(gsyncinvoke.__all__) == sorted([*TREE, *others])
+    assert gsyncinvoke.tasks.__all__ == [
+        *("ItemFailure", "Task", "TaskInfo", "TaskNotFound", "TaskQueue", "TaskStatus")
+    ]
+    assert (gsyncinvoke.testing.__all__, gsyncinvoke.metrics.__all__) == (
+        ["inline"],
+        ["PoolCollector"],
+    )
+
+
+def test_the_error_tree():
+    for name, bases in TREE.items():
+        assert [base.__name__ for base in getattr(gsyncinvoke, name).__bases__] == bases.split()
+
+
+def test_the_defaults():
+    def defaults(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+    assert defaults(SyncInvoker) == {
+        "driver": None,
+        "name": None,
+        "workers": 3,
+        "kill_after": 1.0,
+        "after_timeout": "reset",
+        "start_timeout": 60.0,
+        "max_message_size": 64 * 2**20,
+        "max_waiting": None,
+        "max_calls": None,
+        "max_memory": None,
+    }
+    assert defaults(SyncInvoker.invoke) == {"timeout": 15.0}
+    assert defaults(gsyncinvoke.attach) == {"temp_dir": None, "run_tasks": True}
+    assert defaults(gsyncinvoke.tasks.TaskQueue) == {
+        "url": "sqlite:///tasks.db",
+        "processes": 4,
+        "lease": 30.0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("driver", [Driver(), dict, "Users"]),
+        ("name", ["", "a\nb", 3]),
+        ("workers", [0, 257, "3", 2.0, True]),
+        ("kill_after", [-1, None, math.nan]),
+        ("after_timeout", ["kill"]),
+        ("start_timeout", [0, math.inf]),
+        ("max_message_size", [0, None]),
+        ("max_waiting", [-1]),
+        ("max_calls", [0]),
+        ("max_memory", ["1G"]),
+    ],
+)
+def test_a_bad_setting_is_named(name, values):
+    for value in values:
+        with pytest.raises(ConfigError, match=rf"^{name} is .*\. (Set|Pass) "):
+            SyncInvoker(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("error", "values"), [(TypeError, [None, "5", True]), (ValueError, [0, -1, math.inf, math.nan])]
+)
+def test_a_bad_timeout_is_refused(error, values):
+    for value in values:
+        for method in (SyncInvoker().invoke, SyncInvoker().offload):
+            with pytest.raises(error, match="timeout=15"):
+                method(timeout=value)
+
+
+def test_importing_loads_nothing_that_gevent_patches(sandbox):
+    script = """
+import sys
+before = set(sys.modules)
+import gsyncinvoke.conf
+gsyncinvoke.SyncInvoker()
+print(*set(sys.modules) - before)
+"""
+    loaded = set(sandbox.run(sys.executable, "-c", script).stdout.split())
+    assert "gsyncinvoke.conf" in loaded
+    patched = {"socket", "ssl", "select", "selectors", "threading", "subprocess", "queue"}
+    assert not loaded & {*patched, "gevent", "sqlalchemy", "click"}
+
+
+def test_the_call_path_never_imports_sqlalchemy(serve):
+    loaded = serve().invoke().apply(lambda _: list(sys.modules))
+    assert not {"sqlalchemy", "gsyncinvoke.tasks", "gsyncinvoke._cli"} & set(loaded)
+
+
+def test_imports_point_one_way():
+    allowed = {
+        "_shared": set(),
+        "_worker": {"_shared"},
+        "_caller": {"_shared", "_worker"},
+        "_supervisor": {"_shared", "_worker"},
+        "tasks": {"_shared", "_worker", "_caller", "_supervisor"},
+    }
+    for room, others in allowed.items():
+        source = "".join(path.read_text() for path in (ROOT / "gsyncinvoke" / room).glob("*.py"))
+        assert set(re.findall(r"from \.\.(\w+)", source)) == others
+
+
+def test_mypy_checks_the_arguments_of_a_call(sandbox):
+    sandbox.write(
+        "views.py",
+        """from gsyncinvoke import Driver, SyncInvoker
+class Users(Driver):
+    def find_user(self, user_id: int) -> str: return ""
+sync = SyncInvoker(Users)
+@sync.offload(timeout=5)
+def thumbnail(png: bytes) -> bytes: return png
+name: str = sync.invoke().find_user(3)
+sync.invoke().find_user("3")
+sync.invoke().find_usr(3)
+thumbnail("png")
+""",
+    )
+    result = sandbox.run(
+        "mypy", "--strict", "--follow-imports=silent", "views.py", env={"MYPYPATH": str(ROOT)}
+    )
+    errors = re.findall(r"views.py:(\d+): error: .*\[(.+)\]", result.stdout)
+    assert errors == [("8", "arg-type"), ("9", "attr-defined"), ("10", "arg-type")]
