@@ -232,7 +232,7 @@ def test_calls_fail_clearly_before_and_after_serving(sandbox):
     from kit import sync
 
     for _ in range(2):
-        with pytest.raises(PoolUnavailable, match="-c python:gsyncinvoke.conf"):
+        with pytest.raises(PoolUnavailable, match=r"-c python:gsyncinvoke\.conf"):
             sync.invoke().echo(1)
         with gsyncinvoke.serving("kit"):
             assert sync.invoke().echo(1) == 1

@@ -5,6 +5,7 @@ import pty
 import signal
 import sys
 
+import psutil
 import pytest
 from harness import CLI, Site, free_port, freeze, load, wait_until
 
@@ -198,3 +199,23 @@ def test_version_and_help_need_no_application(sandbox):
     assert gsyncinvoke.__version__ in sandbox.cli("--version").stdout
     assert "--older-than" in sandbox.cli("tasks", "prune", "--help").stdout
     assert "-A" in sandbox.cli("tasks", "list").stderr
+
+
+def test_run_hands_the_task_back_when_its_output_closes(make_shop, sandbox):
+    shop = make_shop()
+    task_id = shop.submit("Pair", n=10000, seconds=0.05)
+    sandbox.run("sh", "-c", '"$@" | head -n 2', "sh", *CLI, "tasks", "run", task_id)
+    info = shop.wait_for(task_id, "pending")
+    assert (info.success, info.fail) == (len(shop.runs(task_id)), 0)
+
+
+def test_ctrl_z_never_leaves_sqlite_locked(make_shop, sandbox):
+    shop = make_shop(lease=1000)
+    process = sandbox.start(*CLI, "tasks", "run", task_id := shop.submit("Pair", n=100_000))
+    for _ in range(10):
+        done = shop.tasks.get(task_id).success
+        wait_until(lambda done=done: shop.tasks.get(task_id).success > done)
+        process.signal(signal.SIGTSTP)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        shop.submit()
+        process.signal(signal.SIGCONT)

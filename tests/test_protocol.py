@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import tempfile
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -22,7 +23,7 @@ near_the_limit = st.integers(wire.INLINE_LIMIT - 50, wire.INLINE_LIMIT + 50).map
 
 def cut(data, points):
     edges = sorted({0, len(data), *(point % len(data) for point in points)})
-    return [data[a:b] for a, b in zip(edges, edges[1:], strict=False)]
+    return [data[a:b] for a, b in pairwise(edges)]
 
 
 @pytest.fixture(scope="module")

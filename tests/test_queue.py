@@ -1,5 +1,6 @@
 """What a queue stores and refuses, with no dispatcher."""
 
+import json
 import shutil
 import sys
 from datetime import datetime, timedelta, timezone
@@ -52,6 +53,7 @@ def test_search_is_exact_and_newest_first(shop):
         ({"params": {"x": float("nan")}}, "must be JSON"),
         ({"params": {1: 2}}, "come back as a string"),
         ({"params": {"x": "é" * 2**19}}, "1 MiB"),
+        ({"params": json.loads("[" * 200 + "]" * 200)}, "nested"),
         ({"owner": 7}, r"str\(owner\)"),
         ({"key": "x" * 256}, "255 characters"),
         ({"owner": "a\0"}, "NUL"),

@@ -180,7 +180,7 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
     sa.event.listen(database._engine, "handle_error", tries.append)
     is_postgresql = shop.url.startswith("postgresql")
     blocked = (
-        "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
+        "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
         if is_postgresql
         else "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO gsync%'"
     )
@@ -247,3 +247,15 @@ def test_a_cancelled_task_whose_owner_died_is_still_accounted_for(shop, gate):
     kill_at_once([shop.runner()])
     info = shop.wait_for(task_id, "cancelled")
     assert (info.success, info.fail) == (5, 1)
+
+
+def test_nothing_outlives_its_dispatcher_while_the_database_is_locked(make_shop, sandbox, gate):
+    shop = make_shop()
+    shop.submit(n=10, wait=[5])
+    server = shop.dispatcher()
+    gate.wait_for()
+    with shop.locked():
+        gate.open()
+        server.wait_for_output("waits for the database")
+        kill_at_once([psutil.Process(server.pid), *sandbox.processes("gsyncinvoke: dispatcher")])
+        sandbox.wait_until_clean()

@@ -4,6 +4,7 @@ import json
 import signal
 from collections import Counter
 from datetime import datetime, timedelta, timezone
+from itertools import pairwise
 
 import pytest
 from harness import lines, wait_until
@@ -103,7 +104,7 @@ def test_tasks_start_by_priority_then_age_and_not_before_their_time(make_shop, u
     shop.dispatcher()
     infos = [shop.wait_for(ids[at]) for at in (1, 3, 0, 2)]
     assert lines(sandbox.path / "listings") == [str(info.id) for info in infos]
-    assert all(a.ended_at <= b.started_at for a, b in zip(infos, infos[1:], strict=False))
+    assert all(a.ended_at <= b.started_at for a, b in pairwise(infos))
     assert shop.tasks.get(never).status == "pending"
 
 
@@ -210,3 +211,77 @@ def test_a_view_that_waits_for_a_lock_blocks_no_other(make_shop, url, sandbox, b
             assert server.get("/task").json == ["pending"]
         assert not any(each.done() for each in submissions)
     assert len({each.result().json[0] for each in submissions}) == 6
+
+
+ODD = """
+import functools, sqlite3, sys, jobs, kit, tools
+from gsyncinvoke.tasks import Task
+
+class One(Task):
+    def items(self):
+        return self.params["items"]
+
+@jobs.tasks.register
+class KeepsTheLock(One):
+    def on_worker_start(self, worker):
+        self.db = sqlite3.connect("tasks.db", timeout=30)
+        self.db.execute("CREATE TABLE IF NOT EXISTS sent (id PRIMARY KEY)")
+    def do(self, item):
+        self.db.execute("INSERT INTO sent VALUES (?)", [item])
+        self.db.commit()
+
+@jobs.tasks.register
+class CallsAPool(One):
+    def do(self, item):
+        kit.sync.invoke(0.2).sleep(1000)
+
+@jobs.tasks.register
+class NeverRuns(One):
+    async def later(self): pass
+    def do(self, item):
+        return self.later()
+
+@jobs.tasks.register
+class OwnInit(One):
+    def __init__(self):
+        super().__init__()
+        self.wanted = self.params["items"]
+    def do(self, item):
+        return item in self.wanted
+
+@jobs.tasks.register
+class Exits(One):
+    def do(self, item):
+        sys.exit(item)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "items", "failures"),
+    [
+        ("KeepsTheLock", [1, 1, 2], [("UNIQUE", False)]),
+        ("CallsAPool", [1], [("InvokeTimeout", True)]),
+        ("NeverRuns", [1], [("did not run", False)]),
+        ("OwnInit", [1], []),
+        ("Exits", ["\x1b[31m"], [("exited with code 1", True)]),
+    ],
+)
+def test_tasks_as_people_write_them(make_shop, sandbox, name, items, failures):
+    shop = make_shop()
+    sandbox.write("odd.py", ODD)
+    sandbox.env["GSYNCINVOKE_APP"] = "odd"
+    shop.cli("submit", name, "--params", json.dumps({"items": items}))
+    result = shop.cli("run", 1)
+    assert (result.returncode, "\x1b" in result.stderr) == (0, False), result.stderr
+    for found, (words, in_doubt) in zip(shop.tasks.failures(1), failures, strict=True):
+        assert (words in found.error, found.in_doubt) == (True, in_doubt)
+
+
+def test_the_dispatcher_follows_a_deleted_sqlite_file(make_shop, sandbox):
+    shop = make_shop()
+    shop.dispatcher()
+    shop.wait_for(shop.submit())
+    for path in sorted(sandbox.path.glob("tasks.db*"), reverse=True):
+        path.unlink()
+    shop = make_shop()
+    shop.assert_each_ran_once(shop.submit(n=2), 2)

@@ -70,6 +70,14 @@ class Client:
     def worker_info(self) -> list[WorkerInfo]:
         return read_workers(self.table)
 
+    def renew_workers(self) -> None:
+        """Have each worker run its stop hook and be replaced, after its call."""
+        for worker in self.worker_info():
+            self.table.retire[worker.index] = 1
+            # An idle worker looks at its row when somebody connects.
+            with contextlib.suppress(OSError):
+                self._line.connections.connect(worker.index, worker.pid).close()
+
     def next_item(self, call: Call) -> tuple[bool, Any]:
         """Whether the stream goes on, and its item or its final value."""
         connection = call.connection

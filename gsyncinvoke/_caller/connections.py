@@ -42,15 +42,17 @@ class Connections:
             if connection.pid == pid:
                 return connection
             self.drop(connection)
+        self._open.add(connection := self.connect(row, pid))
+        return connection
+
+    def connect(self, row: int, pid: int) -> Connection:
         sock = unix_socket(_socket.SOCK_STREAM)
         try:
             sock.connect(self._runtime.worker(self._number, row))
-            connection = Connection(sock, self._runtime.path, row, pid)
+            return Connection(sock, self._runtime.path, row, pid)
         except BaseException:
             sock.close()
             raise
-        self._open.add(connection)
-        return connection
 
     def keep(self, connection: Connection) -> None:
         spare = self._spare.setdefault(connection.row, [])

@@ -64,15 +64,28 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     spec = replace(app.spec, run_tasks=False, log=LogTarget(level=logging.WARNING))
     LogFile(spec.log).install()
     title = _title(queue.get(task_id))
-    runner = Runner(queue._config, task_id, spec, temp_dir)
+    suspended: list[bool] = []
+
+    def mind() -> None:
+        if suspended:
+            # Ctrl-Z, held back until now so that the database is not left locked.
+            suspended.clear()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            if books := runner.books:
+                show("running", books.total, books.success, books.fail)
+        except (OSError, SystemExit):
+            # The terminal or the pipe has closed, which is no reason to cut items off.
+            runner.drain()
+
+    runner = Runner(queue._config, task_id, spec, temp_dir, mind)
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, discovery.PoolDefinition) for each in app.definitions):
             os.environ[RUNTIME_VARIABLE] = stack.enter_context(serve(spec, temp_dir)).runtime.path
         _on_stop(runner.drain, runner.hurry)
+        signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
-        runner.run(
-            new_holder(), lambda books: show("running", books.total, books.success, books.fail)
-        )
+        runner.run(new_holder())
         info = _show(show, queue.get(task_id))
     _conclude(info)
 

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from . import native
+from .text import printable_lines
 
 log = logging.getLogger("gsyncinvoke")
 
@@ -52,7 +53,11 @@ class LogFile(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.follow()
-            os.write(self.fd, f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            text = self.format(record)
+            if record.name == log.name:
+                # Ours quote users' exceptions.
+                text = printable_lines(text)
+            os.write(self.fd, f"{text}\n".encode(errors="backslashreplace"))
         except Exception:
             self.handleError(record)
 

@@ -17,8 +17,8 @@ T = TypeVar("T")
 Lane = Literal["read", "write", "join"]
 
 # Apart, so that a read never queues behind writes that wait for a lock, and a transaction that
-# holds the lock never queues behind them either. Each reader and writer has one connection.
-_THREADS = {"read": 2, "write": 2, "join": 64}
+# holds the lock never queues behind them either. Threads start as they are needed.
+_THREADS = {"read": 2, "write": 8, "join": 64}
 # These yield to the hub by themselves, and their sockets cannot move to another thread.
 _COOPERATIVE = ("pymysql", "pg8000", "mysqlconnector", "cymysql")
 

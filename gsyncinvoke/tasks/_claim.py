@@ -59,6 +59,7 @@ class Claim:
         self._lease = int(lease * 1000)
         self._give_up = give_up
         self._attempt = self._step = 0
+        self._page_length = 16
         self.id = task_id
         # False once a user has paused or cancelled the task.
         self.is_wanted = True
@@ -131,11 +132,14 @@ class Claim:
         sizes = sa.select(sa.func.length(items.c.item)).where(*rest).order_by(items.c.number)
 
         def read(connection: sa.Connection) -> list[tuple[int, str]]:
-            totals = accumulate(connection.scalars(sizes.limit(_PAGE)))
+            totals = accumulate(connection.scalars(sizes.limit(self._page_length)))
             count = max(1, sum(total <= 4 * LARGEST_VALUE for total in totals))
             return list(connection.execute(self._items().where(*rest).limit(count)).tuples())
 
-        return self._persist(read)
+        page = self._persist(read)
+        # Measuring an item reads it, so look little further than a page is likely to reach.
+        self._page_length = min(2 * len(page) + 1, _PAGE)
+        return page
 
     def release(self, status: TaskStatus, memo: str | None = None) -> None:
         """The status stands only if no user has set another meanwhile."""
@@ -193,9 +197,10 @@ class Claim:
             except sa.exc.DBAPIError as error:
                 if not is_passing(error):
                     raise
+                waited = 0.0 if began is None else time.monotonic() - began
                 if began is None:
                     began = time.monotonic()
                     log.warning("Task %d waits for the database: %s", self.id, describe(error))
-                if self._give_up(time.monotonic() - began):
+                if self._give_up(waited):
                     raise
                 time.sleep(_BETWEEN_TRIES)

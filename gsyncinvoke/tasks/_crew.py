@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +17,23 @@ from ._model import Options
 _PATIENCE = 90.0
 _LONGEST_STOP = 15.0
 
-Call = Callable[[str, tuple[Any, ...], float], Any]
-
 
 class Setback(Exception):
     """The task's workers have failed it, and new ones may not."""
 
 
+class Crew:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self.renew = client.renew_workers
+
+    def call(self, action: str, args: tuple[Any, ...], timeout: float) -> Any:
+        return self._client.call(self._settings, (action, None, args, {}), timeout, _PATIENCE)
+
+
 @contextlib.contextmanager
-def crew(url: str, row: Any, options: Options, spec: Spec, temp_dir: str | None) -> Iterator[Call]:
+def hire(url: str, row: Any, options: Options, spec: Spec, temp_dir: str | None) -> Iterator[Crew]:
     settings = Settings(f"{row.name}#{row.id}", workers=options.concurrency)
     factory = "gsyncinvoke.tasks._driver:make_factory"
     generation = Generation(
@@ -37,8 +45,6 @@ def crew(url: str, row: Any, options: Options, spec: Spec, temp_dir: str | None)
             json.dump({"url": url, **briefing}, file)
         generation.start()
         with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
-            yield lambda action, args, timeout: client.call(
-                settings, (action, None, args, {}), timeout, _PATIENCE
-            )
+            yield Crew(client, settings)
     finally:
         generation.stop(_LONGEST_STOP)

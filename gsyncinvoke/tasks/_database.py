@@ -36,7 +36,9 @@ class Database:
         self._pinned = pinned
         self._connection: sa.Connection | None = None
         self._ready = False
+        self._file: int | None = None
         self.url = self._engine.url
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
 
     def run(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
         give_up = time.monotonic() + lock_wait
@@ -53,6 +55,16 @@ class Database:
         if connection is not None:
             _discard(connection)
         self._engine.dispose()
+
+    def follow_file(self) -> None:
+        """A developer may delete the SQLite file, to which a kept connection would stay."""
+        if self.is_sqlite:
+            file = None
+            with contextlib.suppress(OSError):
+                file = os.stat(self.url.database or "").st_ino
+            if file != self._file:
+                self.close()
+                self._file, self._ready = file, False
 
     def disown(self) -> None:
         self._engine.dispose(close=False)

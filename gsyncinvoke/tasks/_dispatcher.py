@@ -97,12 +97,13 @@ class _Dispatcher:
                 log.error("Task %s %d: its process %s", run.name, run.task_id, how)
 
     def _look(self) -> None:
+        self._store.database.follow_file()
+        self._unfreeze()
         while self._crashed:
             self._store.expire(self._crashed[-1].task_id, self._crashed[-1].holder)
             self._crashed.pop()
         if self._stop_signal is not None:
             return
-        self._unfreeze()
         active = {run.task_id for run in self._runs if run.child.frozen_since is None}
         if (room := self._config.processes - len(active)) <= 0:
             return
@@ -147,15 +148,14 @@ class _Dispatcher:
         self._runs.append(_Run(task_id, name, holder, child))
 
     def _run_task(self, task_id: int, holder: str, suspect: bool, link: Link) -> None:
-        runner = Runner(self._config, task_id, self._spec, self._temp_dir)
-        signal.signal(signal.SIGTERM, lambda *_: runner.drain())
-        signal.signal(signal.SIGQUIT, lambda *_: runner.hurry())
-
-        def mind_dispatcher(_: object) -> None:
+        def mind_dispatcher() -> None:
             if native.wait_readable(link.fd, 0):
                 runner.drain()
 
+        runner = Runner(self._config, task_id, self._spec, self._temp_dir, mind_dispatcher)
+        signal.signal(signal.SIGTERM, lambda *_: runner.drain())
+        signal.signal(signal.SIGQUIT, lambda *_: runner.hurry())
         try:
-            runner.run(holder, mind_dispatcher, suspect=suspect)
+            runner.run(holder, suspect=suspect)
         except (Declined, TaskNotFound) as reason:
             log.debug("%s", reason)

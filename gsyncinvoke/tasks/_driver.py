@@ -1,14 +1,15 @@
 """The driver that runs a task's code in a worker. It answers in plain strings, since the task's
 own process imports none of the user's code."""
 
+import inspect
 import json
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from .._shared import discovery
-from .._shared.errors import ConfigError
+from .._shared.errors import ConfigError, InvokeTimeout, PoolBusy, WorkerLost
 from .._shared.runtime import Runtime
 from .._shared.text import describe_error
 from .._worker.driver import Driver, Worker
@@ -18,6 +19,12 @@ from ._values import LARGEST_VALUE, to_json
 
 _CHUNK = 5000
 _LONGEST_ERROR = 2**16
+
+
+class Complaint(NamedTuple):
+    error: str
+    where: str = ""  # the line of the user's method, for the log
+    in_doubt: bool = False
 
 
 def briefing_path(runtime: Runtime) -> str:
@@ -37,10 +44,12 @@ def make_factory(runtime: Runtime, modules: list[str]) -> Callable[[], Driver]:
 
 class TaskDriver(Driver):
     def __init__(self, kind: type[Task], briefing: dict[str, Any]) -> None:
-        self._task = kind()
+        # In this order, so that a subclass's own __init__ sees the parameters.
+        self._task = kind.__new__(kind)
         Task.__init__(
             self._task, json.loads(briefing["params"]), owner=briefing["owner"], id=briefing["id"]
         )
+        kind.__init__(self._task)
 
     def on_worker_start(self, worker: Worker) -> None:
         self._task.on_worker_start(worker)
@@ -48,7 +57,7 @@ class TaskDriver(Driver):
     def on_worker_stop(self) -> None:
         self._task.on_worker_stop()
 
-    def items(self) -> Iterator[list[str] | tuple[str, str]]:
+    def items(self) -> Iterator[list[str] | Complaint]:
         """Lists of items as JSON, and then a complaint if there is one."""
         chunk: list[str] = []
         size = 0
@@ -67,18 +76,21 @@ class TaskDriver(Driver):
         else:
             yield chunk
 
-    def do(self, item: str) -> tuple[str, str] | None:
+    def do(self, item: str) -> Complaint | None:
         try:
-            succeeded = self._task.do(json.loads(item)) is not False
+            result = self._task.do(json.loads(item))
         except Exception as error:
             return _complaint(error)
-        return None if succeeded else ("do() returned False", "")
+        if result is None:
+            return None
+        if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+            return Complaint("do() did not run. Write it with no `async` and no `yield`.")
+        return Complaint("do() returned False") if result is False else None
 
 
-def _complaint(error: Exception) -> tuple[str, str]:
-    """The error, and the line of the user's method that it came from."""
+def _complaint(error: Exception) -> Complaint:
     frames = traceback.extract_tb(error.__traceback__, limit=2)[1:]
-    places = [
-        f" (at {frame.filename}:{frame.lineno})" for frame in frames if frame.name != "to_json"
-    ]
-    return describe_error(error)[:_LONGEST_ERROR], "".join(places)
+    places = [f" (at {each.filename}:{each.lineno})" for each in frames if each.name != "to_json"]
+    # A call to a pool that was cut off leaves the item as uncertain as a crash does.
+    in_doubt = isinstance(error, (InvokeTimeout, WorkerLost)) and not isinstance(error, PoolBusy)
+    return Complaint(describe_error(error)[:_LONGEST_ERROR], "".join(places), in_doubt)

@@ -11,7 +11,7 @@ from .._shared.log import log
 from .._shared.settings import check_timeout
 from .._shared.text import describe_exit, printable
 from ._books import Books
-from ._crew import Call, Setback
+from ._crew import Crew, Setback
 from ._model import Options
 from ._outcome import capture, unwrap
 
@@ -47,11 +47,11 @@ class Lanes:
                 self._fail(number, "The task's process stopped while it ran.", in_doubt=True)
         self._books.save()
 
-    def run(self, call: Call, options: Options) -> bool:
+    def run(self, crew: Crew, options: Options) -> bool:
         """Returns whether every item has its outcome."""
         budget = check_timeout(options.item_timeout)
         lanes = [
-            gevent.spawn(capture, self._lane, call, budget) for _ in range(options.concurrency)
+            gevent.spawn(capture, self._lane, crew, budget) for _ in range(options.concurrency)
         ]
         self.are_running = True
         try:
@@ -68,26 +68,34 @@ class Lanes:
             self._books.give_back(left[0])
         return left is None
 
-    def _lane(self, call: Call, budget: float) -> None:
+    def _lane(self, crew: Crew, budget: float) -> None:
         books = self._books
         while not self._must_stop() and (taken := books.take()) is not None:
             number, item = taken
-            if not self._idempotent:
-                # Lanes whose replies came together share one commit.
-                gevent.sleep(0)
-                books.save()
-            # This is also where a process that was frozen finds that it has lost the task.
-            if monotonic() - books.saved_at > self._longest_unsaved:
-                books.save(always=True)
-            if self._must_stop():
-                books.give_back(number)
-            else:
-                self._do(call, number, item, budget)
+            may_run = False
+            try:
+                self._save_mark()
+                may_run = not self._must_stop()
+            finally:
+                if not may_run:
+                    books.give_back(number)
+            if may_run:
+                self._do(crew, number, item, budget)
 
-    def _do(self, call: Call, number: int, item: str, budget: float) -> None:
+    def _save_mark(self) -> None:
+        books = self._books
+        if not self._idempotent:
+            # Lanes whose replies came together share one commit.
+            gevent.sleep(0)
+            books.save()
+        # This is also where a process that was frozen finds that it has lost the task.
+        if monotonic() - books.saved_at > self._longest_unsaved:
+            books.save(always=True)
+
+    def _do(self, crew: Crew, number: int, item: str, budget: float) -> None:
         books, in_doubt = self._books, not self._idempotent
         try:
-            complaint = call("do", (item,), budget)
+            complaint = crew.call("do", (item,), budget)
         except (PoolBusy, PoolUnavailable):
             books.give_back(number)
             raise Setback("No worker took an item in time. The log says why.") from None
@@ -106,7 +114,9 @@ class Lanes:
             if complaint is None:
                 books.record(number, None)
             else:
-                self._fail(number, complaint[0], where=complaint[1])
+                self._fail(
+                    number, complaint.error, in_doubt and complaint.in_doubt, complaint.where
+                )
         books.crashes = 0
 
     def _fail(self, number: int, error: str, in_doubt: bool = False, where: str = "") -> None:

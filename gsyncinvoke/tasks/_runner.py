@@ -17,18 +17,20 @@ from .._shared.errors import (
 )
 from .._shared.log import log
 from .._shared.settings import check_timeout
-from .._shared.text import printable, printable_lines
+from .._shared.text import printable
 from .._supervisor.spec import Spec
 from ._books import Books
 from ._claim import Claim, ClaimLost
-from ._crew import Call, Setback, crew
+from ._crew import Crew, Setback, hire
 from ._database import Database
+from ._driver import Complaint
 from ._lanes import Lanes
 from ._model import Options, QueueConfig, TaskStatus
 from ._outcome import capture, unwrap
 
 _MAX_CRASHES = 5
 _BEAT = 0.1
+_STALL = 3.0
 _LONGEST_SILENCE = 0.5
 _LONGEST_LISTING = 3600.0
 # After `hurry`, running items still have this long.
@@ -40,7 +42,19 @@ class _Fatal(Exception):
 
 
 class Runner:
-    def __init__(self, config: QueueConfig, task_id: int, spec: Spec, temp_dir: str | None) -> None:
+    def __init__(
+        self,
+        config: QueueConfig,
+        task_id: int,
+        spec: Spec,
+        temp_dir: str | None,
+        mind: Callable[[], None],
+    ) -> None:
+        """`mind` is called several times a second, and never in the middle of a write."""
+        self._mind = mind
+        self._crew: Crew | None = None
+        self._renewed = False
+        self.books: Books | None = None
         self._config = config
         self._spec = spec
         self._temp_dir = temp_dir
@@ -57,25 +71,29 @@ class Runner:
         self._draining = True
         self._cut_off_at = min(self._cut_off_at, monotonic() + _LAST_CHANCE)
 
-    def run(self, holder: str, on_beat: Callable[[Books], None], *, suspect: bool = False) -> None:
+    def run(self, holder: str, *, suspect: bool = False) -> None:
         """Raises Declined if the task cannot be claimed."""
         try:
             self._row = self._claim.take(holder, suspect=suspect)
             self._label = f"Task {printable(self._row.name)} {self._row.id}"
             try:
-                self._hold(on_beat)
+                self._hold()
             except _Fatal as fatal:
                 self._claim.release(TaskStatus.FAILED, str(fatal))
-                log.error("%s failed: %s", self._label, printable_lines(str(fatal)))
+                log.error("%s failed: %s", self._label, fatal)
         except ClaimLost:
             log.warning("%s has passed to another owner; this process stops", self._label)
         finally:
             self._database.close()
 
-    def _hold(self, on_beat: Callable[[Books], None]) -> None:
+    def _hold(self) -> None:
         row = self._row
+        crashed = _Fatal(f"Its process crashed {row.crashes} times with no progress in between.")
+        if row.crashes > _MAX_CRASHES:
+            # Even settling its books crashes.
+            raise crashed
         try:
-            books = self._books = Books(self._claim, row)
+            books = self.books = self._books = Books(self._claim, row)
         except ValueError as error:
             raise _Fatal(f"Its record of running items is damaged: {error}") from None
         options = self._config.options.get(row.name)
@@ -85,12 +103,13 @@ class Runner:
         )
         try:
             lanes.settle()
-            finished = self._claim.is_wanted and self._oversee(self._check(options), on_beat)
+            if row.crashes == _MAX_CRASHES:
+                raise crashed
+            finished = self._claim.is_wanted and self._oversee(self._check(options))
         except _Fatal:
             lanes.settle()
             raise
         lanes.settle()
-        on_beat(books)
         if finished:
             if (missing := books.total - books.success - books.fail) != 0:
                 raise _Fatal(f"{missing} of its items are missing from the database.")
@@ -115,14 +134,12 @@ class Runner:
             )
         try:
             json.loads(row.params)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise _Fatal(f"Its stored parameters are not JSON ({error}). Submit it anew.") from None
-        if row.crashes >= _MAX_CRASHES:
-            raise _Fatal(f"Its process crashed {row.crashes} times with no progress in between.")
         log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
         return options
 
-    def _oversee(self, options: Options, on_beat: Callable[[Books], None]) -> bool:
+    def _oversee(self, options: Options) -> bool:
         """Keep the lease while the work goes on. Returns whether every item has run."""
         books = self._books
         silence = min(self._config.lease / 4, _LONGEST_SILENCE)
@@ -130,7 +147,8 @@ class Runner:
         try:
             while not gevent.wait([work], min(_BEAT, silence)):
                 books.save(always=monotonic() - books.saved_at >= silence)
-                on_beat(books)
+                with books.lock:
+                    self._mind()
                 if monotonic() > self._cut_off_at or (
                     self._must_stop() and not self._lanes.are_running
                 ):
@@ -145,33 +163,46 @@ class Runner:
         return self._draining or not self._claim.is_wanted
 
     def _gives_up(self, waited: float) -> bool:
+        """Asked again and again while the database refuses a write."""
+        self._mind()
+        if not waited:
+            self._renewed = False
+        if waited > _STALL and self._crew and not self._renewed and self._database.is_sqlite:
+            self._renewed = True
+            log.warning(
+                "%s: replacing its workers, in case one holds SQLite's write lock between items. "
+                "If do() writes to the same file, it must commit or roll back: `with db:`.",
+                self._label,
+            )
+            self._crew.renew()
         return monotonic() > self._cut_off_at or (self._draining and waited > self._config.lease)
 
     def _work(self, options: Options) -> bool:
         books, listed = self._books, bool(self._row.listed)
         while True:
             try:
-                with crew(self._config.url, self._row, options, self._spec, self._temp_dir) as call:
+                with hire(self._config.url, self._row, options, self._spec, self._temp_dir) as crew:
+                    self._crew = crew
                     if not listed:
-                        self._list(call, options)
+                        self._list(crew, options)
                         listed = True
-                    return self._lanes.run(call, options)
+                    return self._lanes.run(crew, options)
             except (Setback, ConfigError, OSError) as setback:
                 books.crashes += 1
                 if books.crashes >= _MAX_CRASHES:
                     raise _Fatal(f"{books.crashes} tries made no progress. {setback}") from None
-                log.error("%s will try again: %s", self._label, printable_lines(str(setback)))
+                log.error("%s will try again: %s", self._label, setback)
                 gevent.sleep(0.25 * 2**books.crashes)
 
-    def _list(self, call: Call, options: Options) -> None:
+    def _list(self, crew: Crew, options: Options) -> None:
         books, claim, total = self._books, self._claim, 0
         budget = check_timeout(max(options.item_timeout, _LONGEST_LISTING))
         with books.lock:
             claim.delete_items()
         try:
-            for chunk in call("items", (), budget):
-                if isinstance(chunk, tuple):
-                    raise _Fatal(f"items() raised {chunk[0]}{chunk[1]}")
+            for chunk in crew.call("items", (), budget):
+                if isinstance(chunk, Complaint):
+                    raise _Fatal(f"items() raised {chunk.error}{chunk.where}")
                 with books.lock:
                     claim.add_items(total, chunk)
                 total += len(chunk)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .._shared.errors import ConfigError
-from ._database import Database, create_tables
+from ._database import Database, T, Work, create_tables
 from ._model import CHANGES, FINISHED, ItemFailure, TaskInfo, TaskStatus
 from ._schema import MYSQL, Now, failures, items, read_numbers, tasks
 from ._values import from_json, from_milliseconds, not_found
@@ -21,7 +21,16 @@ class Store:
         self.database = database
 
     def submit(self, row: dict[str, Any]) -> int:
-        return self.database.run(lambda connection: insert(connection, row))
+        return self._write(lambda connection: insert(connection, row))
+
+    def _write(self, work: Work[T]) -> T:
+        """In a transaction, where a wait for a lock has a bound on every database."""
+
+        def write(connection: sa.Connection) -> T:
+            with self.database.transaction(connection):
+                return work(connection)
+
+        return self.database.run(write)
 
     def prepare_server(self, url: sa.URL) -> None:
         """Make sure that a user's connection to `url` will find this queue's tables."""
@@ -82,14 +91,10 @@ class Store:
             fetch(connection, task_id)
             return False
 
-        return self.database.run(write)
+        return self._write(write)
 
     def retry(self, task_id: int, in_doubt: bool) -> int:
-        def write(connection: sa.Connection) -> int:
-            with self.database.transaction(connection):
-                return _retry(connection, fetch(connection, task_id, lock=True), in_doubt)
-
-        return self.database.run(write)
+        return self._write(lambda c: _retry(c, fetch(c, task_id, lock=True), in_doubt))
 
     def prune(self, seconds: float) -> int:
         """In small steps, so that running tasks can write in between."""
@@ -101,14 +106,13 @@ class Store:
         query = sa.select(tasks.c.id).where(old).limit(_PRUNE_TASKS).with_for_update()
 
         def some(connection: sa.Connection) -> int:
-            with self.database.transaction(connection):
-                ids = connection.scalars(query).all()
-                for table, column in ((items, "task_id"), (failures, "task_id"), (tasks, "id")):
-                    connection.execute(table.delete().where(table.c[column].in_(ids)))
+            ids = connection.scalars(query).all()
+            for table, column in ((items, "task_id"), (failures, "task_id"), (tasks, "id")):
+                connection.execute(table.delete().where(table.c[column].in_(ids)))
             return len(ids)
 
         total = 0
-        while count := self.database.run(some):
+        while count := self._write(some):
             total += count
         return total
 
@@ -202,7 +206,9 @@ def _retry(connection: sa.Connection, row: Any, in_doubt: bool) -> int:
         items.delete().where(
             items.c.task_id == row.id,
             items.c.number < row.next_item,
-            items.c.number.not_in(read_numbers(row.returned_items)),
+            items.c.number.not_in(
+                read_numbers(row.returned_items) | read_numbers(row.started_items)
+            ),
         )
     )
     columns = [column.name for column in items.c]

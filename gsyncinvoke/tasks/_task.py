@@ -23,10 +23,15 @@ class Task:
     #: Whether an item that a crash leaves in doubt is run again.
     idempotent: bool = False
 
+    id: int
+    params: Any
+    owner: str | None
+
     def __init__(self, params: Any = None, *, owner: str | None = None, id: int = 0) -> None:
-        self.id = id
-        self.params: Any = {} if params is None else params
-        self.owner = owner
+        # In a worker they are set already.
+        given = {"id": id, "params": {} if params is None else params, "owner": owner}
+        for name, value in given.items():
+            vars(self).setdefault(name, value)
 
     def on_worker_start(self, worker: Worker) -> None:
         """Open connections here."""

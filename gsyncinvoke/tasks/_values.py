@@ -12,6 +12,7 @@ from ._model import TaskNotFound, TaskStatus
 
 LARGEST_VALUE = 2**20
 LONGEST_LABEL = 255
+_DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MILLISECOND = timedelta(milliseconds=1)
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
@@ -35,22 +36,24 @@ def to_json(value: object, what: str) -> str:
     return text
 
 
-def _check_keys(value: object) -> None:
+def _check_keys(value: object, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
     if isinstance(value, dict):
         for key, part in value.items():
             if not isinstance(key, str):
                 raise TypeError(f"a key of type {type(key).__name__} would come back as a string")
-            _check_keys(part)
+            _check_keys(part, depth + 1)
     elif isinstance(value, (list, tuple)):
         for part in value:
-            _check_keys(part)
+            _check_keys(part, depth + 1)
 
 
 def from_json(text: str) -> Any:
     """For showing. A damaged value is shown as it is stored."""
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

@@ -24,8 +24,7 @@ class Count(Task):
 
     def items(self):
         tools.note("listings", self.id)
-        for number in range(self.params.get("n", 0)):
-            yield number
+        yield from range(self.params.get("n", 0))
         match self.params.get("listing"):
             case "raise":
                 raise LookupError("no such shop")

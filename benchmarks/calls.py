@@ -1,0 +1,83 @@
+"""Calls, beside the peers."""
+
+import contextlib
+import json
+import re
+import shutil
+import statistics
+import subprocess
+from time import monotonic
+
+from results import OURS, ROUNDS
+from servers import contender, wait_until
+
+PEERS = (OURS, "dirty", "process_pool", "pebble", "gipc", "threads")
+MESSAGES = {
+    "plus": ("plus(1, 2), µs", 1e6),
+    "rows": ("1,000 rows there and back, ms", 1e3),
+    "1 MiB": ("1 MiB there and back, ms", 1e3),
+    "16 MiB": ("16 MiB there and back, ms", 1e3),
+    "array": ("8 MiB NumPy array there and back, ms", 1e3),
+}
+
+
+def calls(results):
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(contender(name, 2)) for name in PEERS}
+        for _ in range(ROUNDS):
+            for message, (measure, scale) in MESSAGES.items():
+                for name, server in servers.items():
+                    # Dirty arbiters cannot carry an array.
+                    if (name, message) != ("dirty", "array"):
+                        (seconds,) = server.get("/latency", message=message, seconds=0.4)
+                        results.add(measure, name, seconds * scale)
+            for name, server in servers.items():
+                (rate,) = server.get("/throughput", greenlets=50, seconds=1)
+                results.add("50 greenlets, calls/s", name, rate)
+
+
+def flask(results):
+    if shutil.which("wrk") is None:
+        raise SystemExit("The Flask benchmark needs wrk: apt-get install wrk")
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(contender(name, 2)) for name in ("no_offload", *PEERS)}
+        for _ in range(ROUNDS):
+            for name, server in servers.items():
+                command = ["wrk", "-t1", "-c50", "-d2s", f"http://127.0.0.1:{server.port}/plus"]
+                report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+                if "Non-2xx" in report:
+                    raise RuntimeError(f"{name} failed requests:\n{report}")
+                results.add(
+                    "Flask, requests/s", name, float(re.findall(r"Requests/sec: *(\S+)", report)[0])
+                )
+
+
+def saturation(results):
+    for _ in range(ROUNDS):
+        for name in PEERS[:-1]:
+            waits, runs = _saturate(name, seconds := 1.5)
+            cuts = statistics.quantiles(waits, n=100)
+            results.add("Saturation: workers busy, %", name, 100 * sum(runs) / (4 * seconds))
+            results.add("Saturation: p99 / p50", name, cuts[98] / cuts[49])
+
+
+def _saturate(name, seconds):
+    with contender(name, 4, web_workers=4, SWARM="1") as server:
+        directory = server.directory
+        wait_until(lambda: len(list(directory.glob("ready-*"))) == 4)
+        (directory / "plan").write_text(
+            json.dumps([monotonic() + 0.5, monotonic() + 0.5 + seconds])
+        )
+        (directory / "plan").rename(directory / "go")
+        wait_until(lambda: len(list(directory.glob("samples-*"))) == 4, 0.2)
+        samples = [
+            each for path in directory.glob("samples-*") for each in json.loads(path.read_text())
+        ]
+    return zip(*samples, strict=True)
+
+
+def overload(results):
+    with contender(OURS, 4) as server:
+        for _ in range(ROUNDS):
+            (rate,) = server.get("/overload", seconds=3)
+            results.add("Overload: successful calls, % of capacity", OURS, 100 * rate / (4 / 0.05))

@@ -1,0 +1,37 @@
+"""Run the benchmarks, and print each measure's median, range and ratio to its first line."""
+
+import argparse
+
+import batches
+import calls
+import chart
+import growth
+from results import Results
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(calls.calls, calls.flask, calls.saturation, calls.overload),
+        *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
+        *(batches.tasks, batches.history, batches.long_tasks),
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"all, or some of: {', '.join(SECTIONS)}")
+    parser.add_argument("--chart", metavar="PNG", help="draw the section `calls` here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    results, printed = Results(), 0
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](results)
+        printed = results.print_new(printed)
+        if name == "calls" and arguments.chart:
+            chart.draw(results.samples, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
