@@ -17,7 +17,7 @@ from gsyncinvoke.tasks import TaskQueue
 from gsyncinvoke.tasks._database import Database
 from gsyncinvoke.tasks._store import Store
 
-ITEMS = 10_000
+ITEMS = 20_000
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ class PoolCollector(Collector):
                 up.add_metric(pool, 0)
                 continue
             states = [worker.state for worker in read_workers(table)]
-            up.add_metric(pool, "idle" in states or "busy" in states)
+            up.add_metric(pool, table.has_live_worker())
             live.add_metric(pool, states.count("idle") + states.count("busy"))
             busy.add_metric(pool, states.count("busy"))
             waiting.add_metric(pool, count_waiting(table))

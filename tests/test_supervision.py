@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import os
+import resource
 import signal
 import sys
 
@@ -123,6 +125,8 @@ def test_start_timeout_says_where_the_start_was(serve, sandbox):
             "SyncInvoker(start_timeout=1); import time; time.sleep(1000)",
             "(?s)took over 1 s.*faulty",
         ),
+        ("SyncInvoker().offload(int)()", "while its module was being imported"),
+        ("class A(Driver): request = print\nSyncInvoker(A)", "another name"),
         ("with serving('faulty'): pass", "__name__"),
     ],
 )
@@ -164,3 +168,24 @@ time.sleep(600)
 """
     assert sandbox.start(sys.executable, "-c", script).wait() == -signal.SIGKILL
     sandbox.wait_until_clean()
+
+
+def test_a_worker_out_of_descriptors_is_replaced_before_it_takes_a_large_call(serve):
+    def exhaust(driver):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(0)
+        return os.getpid()
+
+    sync = serve(workers=1)
+    pid = sync.invoke().apply(exhaust)
+    assert sync.invoke().echo(b"a" * 100_000) == b"a" * 100_000
+    assert sync.invoke().apply(lambda _: b"b" * 100_000) == b"b" * 100_000
+    wait_for_death(pid)
+
+
+def test_a_worker_that_has_left_keeps_no_message_in_memory(serve):
+    sync = serve(workers=1, max_calls=1)
+    sync.invoke().echo(bytes(2**20))
+    assert not sync._transport._line.connections._open

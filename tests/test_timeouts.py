@@ -152,7 +152,8 @@ def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, backg
 
 
 @pytest.mark.parametrize("ending", [tools.hold_the_gil, lambda: time.sleep(1000)])
-def test_no_descendant_outlives_a_timeout(serve, sandbox, ending):
+@pytest.mark.parametrize("mode", ["reset", "restart"])
+def test_no_descendant_outlives_a_timeout(serve, sandbox, ending, mode):
     def spawn(_):
         tools.note("pids", subprocess.Popen(["sh", "-c", "sleep 600"]).pid)
         tools.note("pids", subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
@@ -160,7 +161,7 @@ def test_no_descendant_outlives_a_timeout(serve, sandbox, ending):
         ending()
 
     with pytest.raises(InvokeTimeout):
-        serve(kill_after=0.2).invoke(1).apply(spawn)
+        serve(kill_after=0.2, after_timeout=mode).invoke(1).apply(spawn)
     pids = list(map(int, lines(sandbox.path / "pids")))
     assert len(pids) == 3
     wait_for_death(*pids)
@@ -184,3 +185,18 @@ def test_a_stuck_worker_delays_no_other_call(serve, background):
     (busy,) = wait_until(lambda: [each for each in sync.worker_info() if each.state == "busy"])
     assert busy.action == "hang"
     os.kill(busy.pid, signal.SIGKILL)
+
+
+def test_an_alarm_on_a_line_with_no_number_resets_the_driver(serve):
+    def spin(_):
+        for number in range(10**10):
+            if number % 2:  # noqa: SIM102
+                if number < 0:
+                    print(number)
+
+    sync = serve(workers=1)
+    for _ in range(5):
+        with pytest.raises(InvokeTimeout):
+            sync.invoke(0.1).apply(spin)
+        sync.invoke().echo(1)
+    assert sync.worker_info()[0].restarts == 0

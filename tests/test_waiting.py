@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import socket
@@ -177,3 +178,55 @@ def test_garbage_or_half_a_frame_holds_no_worker_up(serve, sandbox, junk):
         assert sync.invoke().echo(1) == 1
         assert sock.recv(1) == b""
     assert sync.worker_info()[0].restarts == 0
+
+
+def test_with_no_waiting_allowed_a_lost_claim_is_still_taken_back(serve):
+    sync = serve(workers=1, max_waiting=0, max_memory=2**40)
+    assert [sync.invoke().echo(n) for n in range(200)] == list(range(200))
+    assert sync._transport.table.claim(0)
+
+    def answers():
+        with contextlib.suppress(PoolBusy):
+            return sync.invoke().echo(True)
+
+    wait_until(answers)
+
+
+def test_an_interrupt_that_looks_like_a_lost_connection_sends_nothing_again(serve, sandbox):
+    worker = serve(workers=1, kill_after=1000).worker_info()[0].pid
+    code = f"""
+sync.invoke().echo(0)
+os.kill({worker}, signal.SIGSTOP)
+try:
+    with gevent.Timeout(0.05, ConnectionResetError()):
+        sync.invoke().record("once")
+except ConnectionResetError:
+    os.kill({worker}, signal.SIGCONT)
+    sync.invoke().record("next")
+"""
+    assert _caller(sandbox, code).wait() == 0
+    assert lines(sandbox.path / "calls") in (["once", "next"], ["next"])
+
+
+def test_a_call_whose_claim_was_taken_back_does_not_wait_behind_another(
+    serve, sandbox, gate, background
+):
+    sync = serve(workers=1, kill_after=1000)
+    sync.invoke().echo(0)
+    table, worker = sync._transport.table, sync.worker_info()[0].pid
+    freeze(worker)
+    calls = []
+    for _ in range(2):
+        table.revoke(0)
+        calls.append(background(sync.invoke().hold, gate.path, 1))
+        wait_until(
+            lambda: (
+                len(sync._transport._line.connections._open) == len(calls) and table.find_free() < 0
+            )
+        )
+    os.kill(worker, signal.SIGCONT)
+    gate.wait_for()
+    sandbox.wait_for_waiting(1)
+    gate.open()
+    assert [call.result() for call in calls] == [1, 1]
+    assert len(gate.arrivals()) == 2

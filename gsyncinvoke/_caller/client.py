@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from .._shared import codec, context, failures, wire
-from .._shared.errors import InvokeTimeout, WorkerLost
+from .._shared.errors import InvokeError, InvokeTimeout, WorkerLost
 from .._shared.report import WorkerInfo, read_workers
 from .._shared.runtime import Runtime
 from .._shared.settings import Settings
@@ -114,29 +114,37 @@ class Client:
     def _receive(
         self, call: Call, connection: Connection, look_first: bool
     ) -> tuple[int, float, bytes | None]:
-        give_up = call.deadline + MARGIN
-        try:
-            frame = connection.receive() if look_first else None
-            while frame is None:
-                call.sleeper.sleep(give_up - monotonic(), connection)
-                # Read before the last look, so that a reply that came in time is never missed.
-                late = monotonic() >= give_up
-                frame = connection.receive()
-                if frame is None and late:
-                    break
-        except ConnectionError:
-            self.abandon(call)
-            self._raise_if_started(call, connection)
-            return wire.STALE, 0.0, None
-        if frame is None:
-            raise self._timed_out(call)
-        kind, _, ticket, ran, _, body = frame
+        give_up, late = call.deadline + MARGIN, False
+        frame = self._look(call, connection) if look_first else None
+        while frame is None:
+            if late:
+                raise self._timed_out(call)
+            call.sleeper.sleep(give_up - monotonic(), connection)
+            # Read before the last look, so that a reply that came in time is never missed.
+            late = monotonic() >= give_up
+            frame = self._look(call, connection)
+        kind, seat, ticket, ran, _, body = frame
+        connection.is_spent = seat == wire.LAST
         if ticket != call.ticket:
             raise WorkerLost(
                 f"Worker {connection.pid} of pool {self.name!r} answered another call.",
                 pid=connection.pid,
             )
         return kind, ran, body
+
+    def _look(self, call: Call, connection: Connection) -> wire.Frame | None:
+        """Apart from the sleep, where any exception at all may be thrown into a greenlet."""
+        try:
+            return connection.receive()
+        except ConnectionResetError:
+            pass
+        except OSError as error:
+            raise InvokeError(
+                f"The reply to {call.action!r} cannot be read: {error}. It may have had its effect."
+            ) from error
+        self.abandon(call)
+        self._raise_if_started(call, connection)
+        return wire.STALE, 0, call.ticket, 0.0, 0.0, None
 
     def _raise_if_started(self, call: Call, connection: Connection) -> None:
         """The connection has ended. Return only on proof that the call never began."""

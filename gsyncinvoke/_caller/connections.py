@@ -16,6 +16,7 @@ class Connection(Channel):
         super().__init__(sock, directory)
         self.row = row
         self.pid = pid
+        self.is_spent = False
         self.hub: Any = None
         self.watcher: Any = None
 
@@ -56,7 +57,7 @@ class Connections:
 
     def keep(self, connection: Connection) -> None:
         spare = self._spare.setdefault(connection.row, [])
-        if self._closed or len(spare) >= _SPARES:
+        if self._closed or connection.is_spent or len(spare) >= _SPARES:
             self.drop(connection)
         else:
             spare.append(connection)

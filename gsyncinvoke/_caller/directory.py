@@ -22,6 +22,11 @@ def client_for(settings: Settings) -> Client:
             try:
                 client = _clients.get((binding, name)) or _open(binding, name, served)
             except OSError as error:
+                if context.supervised and os.path.isdir(binding.directory):
+                    raise PoolUnavailable(
+                        f"Pool {name!r} was called while its module was being imported, before "
+                        "it runs. Make the call in a function instead."
+                    ) from None
                 raise unreachable(name, binding.directory, error) from error
             if client is not None:
                 _check_driver(settings, client.driver)

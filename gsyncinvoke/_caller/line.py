@@ -59,6 +59,9 @@ class Line:
             if again or len(calls) == 1:
                 # Published before looking again, so that a worker freed just now sees it.
                 self._publish()
+            if max_waiting == 0:
+                # Nobody ever waits, so the slow timer never runs.
+                self._tick()
             self._advance()
             if call not in calls:
                 return
@@ -80,12 +83,15 @@ class Line:
             self._advance()
 
     def busy(self, reason: str) -> PoolBusy:
+        remedy = "If this is common, add workers; `gsyncinvoke status` shows what they are doing."
+        if not self._table.has_live_worker():
+            remedy = "It has no live worker just now; the server's error log says why."
         with self._mutex:
             if not self.closed:
                 self._table.refused[self._seat.index] += 1
         return PoolBusy(
             f"Pool {self._name!r} is busy: {reason}. The call never started, so it is safe to "
-            "retry. If this is common, add workers; `gsyncinvoke status` shows what they are doing."
+            f"retry. {remedy}"
         )
 
     def _advance(self) -> None:
@@ -173,7 +179,7 @@ class Line:
         def listener(is_tick: bool) -> bool:
             with self._mutex:
                 self._seat.silence()
-                if self.calls and monotonic() - self._last_tick > _TICK * 0.9:
+                if self.calls:
                     self._tick()
                 self._advance()
                 if self.closed or (is_tick and not self.calls):
@@ -187,8 +193,10 @@ class Line:
 
     def _tick(self) -> None:
         """Recover from processes that died or froze at a bad moment."""
-        table = self._table
-        now = self._last_tick = monotonic()
+        table, now = self._table, monotonic()
+        if now - self._last_tick < _TICK * 0.9:
+            return
+        self._last_tick = now
         idle = table.idle_tickets()
         for row, _ in idle & self._idle_at_tick:
             # Idle for a whole tick while we waited: a claimant or the first in line has stalled.

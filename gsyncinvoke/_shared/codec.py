@@ -13,6 +13,8 @@ from .text import describe_error, type_name
 Payload = tuple[list[Any], int]
 
 _BLAME_DEPTH = 8
+# These need nothing of cloudpickle, whose pickler costs more to build than they do to pickle.
+_PLAIN = frozenset((type(None), bool, int, float, str))
 
 
 class _Pieces(list[Any]):
@@ -20,14 +22,18 @@ class _Pieces(list[Any]):
 
 
 def encode_call(message: tuple[str, Any, tuple[Any, ...], dict[str, Any]], limit: int) -> Payload:
-    return _encode(message, limit, "The call to", message[0])
+    action, target, args, kwargs = message
+    is_plain = not kwargs and type(target) in _PLAIN and _PLAIN.issuperset(map(type, args))
+    return _encode(message, is_plain, limit, "The call to", action)
 
 
 def encode_result(value: object, limit: int, action: str) -> Payload:
-    return _encode(value, limit, "The result of", action)
+    return _encode(value, type(value) in _PLAIN, limit, "The result of", action)
 
 
-def _encode(value: object, limit: int, what: str, action: str) -> Payload:
+def _encode(value: object, is_plain: bool, limit: int, what: str, action: str) -> Payload:
+    if is_plain and (size := len(data := pickle.dumps(value, 5))) <= limit:
+        return [data], size
     pieces: list[Any] = _Pieces()
     try:
         cloudpickle.Pickler(pieces, 5).dump(value)

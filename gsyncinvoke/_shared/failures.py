@@ -71,9 +71,14 @@ def unpack(failure: Failure) -> Exception:
 
 
 def _last_frames(trace: TracebackType | None) -> dict[str, Any] | None:
-    for _ in range(sum(1 for _ in traceback.walk_tb(trace)) - _MAX_FRAMES):
-        trace = trace and trace.tb_next
-    return None if trace is None else dict(tblib.Traceback(trace).to_dict())
+    last = None
+    for frame, line in reversed(list(traceback.walk_tb(trace))[-_MAX_FRAMES:]):
+        # The alarm can land on a loop's jump, which has no line.
+        last = TracebackType(last, frame, frame.f_lasti, line or frame.f_code.co_firstlineno)
+    try:
+        return None if last is None else dict(tblib.Traceback(last).to_dict())
+    except Exception:
+        return None
 
 
 def _written_in_python(kind: type, *methods: str) -> bool:

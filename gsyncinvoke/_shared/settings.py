@@ -11,6 +11,8 @@ _LONGEST_BUDGET = 1e8
 
 
 def check_timeout(timeout: float) -> float:
+    if type(timeout) is float and 0 < timeout < _LONGEST_BUDGET:
+        return timeout
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)):
         raise TypeError(
             f"timeout must be a number of seconds, not {timeout!r}. "

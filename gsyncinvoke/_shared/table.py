@@ -172,6 +172,10 @@ class Table:
     def idle_tickets(self) -> set[tuple[int, int]]:
         return {(row, self.ticket[row]) for row in self._search(_IDLE_BYTE, 0, ROWS)}
 
+    def has_live_worker(self) -> bool:
+        states = bytes(self.state)
+        return IDLE in states or BUSY in states
+
     def anyone_waiting(self) -> bool:
         return self._map.find(b"\1", ROWS, ROWS + SEATS) >= 0
 
@@ -202,10 +206,12 @@ class Table:
         self.since[row] = now
         self.state[row] = state
 
-    def free(self, row: int) -> None:
+    def free(self, row: int) -> int:
+        """Returns the new ticket."""
         self.due[row] = 0.0
-        self.ticket[row] += 1
+        ticket = self.ticket[row] = self.ticket[row] + 1
         self.state[row] = IDLE
+        return ticket
 
     def begin(self, row: int, ticket: int, now: float, due: float) -> bool:
         """Start the call that bears `ticket`, unless its claim was taken back."""

@@ -5,6 +5,7 @@ waits to send. A pickle too large for that goes through the connection's spool.
 """
 
 import _socket
+import errno
 import os
 import pickle
 import struct
@@ -19,6 +20,8 @@ CALL, NEXT = 1, 2
 # Worker to caller. STALE and EXPIRED say that the call was not started.
 VALUE, FAILURE, STALE, EXPIRED, STREAM, ITEM = range(3, 9)
 
+LAST = 1
+
 INLINE_LIMIT = 48 * 1024
 NOTHING: Payload = ([b""], 0)
 
@@ -30,7 +33,8 @@ _DESCRIPTOR = struct.Struct("i")
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(_DESCRIPTOR.size)
 
 # Kind, seat, ticket, two times, and the pickle (None: it is in the spool). The times are the
-# deadline and the arrival in a call; a reply has the seconds that it ran in the first.
+# deadline and the arrival in a call; a reply has the seconds that it ran in the first, and
+# LAST for its seat if the worker is leaving.
 Frame = tuple[int, int, int, float, float, bytes | None]
 
 
@@ -93,11 +97,14 @@ class Channel:
             raise BadFrame("the socket took only part of a frame")
 
     def receive(self) -> Frame | None:
-        """The next frame, or None if it is not all here. OSError: the connection is finished."""
+        """The next frame, or None if it is not all here. OSError ends the connection."""
         try:
-            data, extras, _, _ = self.sock.recvmsg(_LARGEST_FRAME, _DESCRIPTOR_SPACE)
+            data, extras, flags, _ = self.sock.recvmsg(_LARGEST_FRAME, _DESCRIPTOR_SPACE)
         except BlockingIOError:
             return None
+        if flags & _socket.MSG_CTRUNC:
+            # Going on would leave the two ends with different spools.
+            raise OSError(errno.EMFILE, "No descriptor is free for a large message; see ulimit -n")
         if extras:
             self._adopt_spool(extras[0][2])
         if not data:
@@ -111,7 +118,7 @@ class Channel:
         if body is not None:
             return pickle.loads(body)
         if self.spool is None:
-            raise OSError("no descriptor was free for a large message; raise `ulimit -n`")
+            raise BadFrame("a large message came with no spool")
         return self.spool.load()
 
     def skip(self, body: bytes | None) -> None:
@@ -132,3 +139,4 @@ class Channel:
                 self.spool = Spool(fd)
             else:
                 native.close(fd)
+                raise BadFrame("a second spool")

@@ -25,6 +25,11 @@ class Engine:
                 f"{factory!r} returned a {type(driver).__name__}. "
                 "Make it return an instance of a subclass of gsyncinvoke.Driver."
             )
+        if hasattr(type(driver), "request"):
+            raise ConfigError(
+                f"{type(driver).__name__}.request would hide the current call, which is "
+                "self.request. Give it another name."
+            )
         driver.on_worker_start(worker)
         self.driver = driver
         self.alarm = alarm

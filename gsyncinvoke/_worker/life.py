@@ -53,7 +53,7 @@ class Life:
         """Replace the driver, and end what its interrupted call had started."""
         self.withdraw()
         self.stop()
-        self._kill_younger_than(call_began)
+        self.kill_younger_than(call_began)
         del self.engine
         # The old driver's connections, and their locks, must go before new ones are opened.
         gc.collect()
@@ -67,7 +67,7 @@ class Life:
         now = monotonic()
         self._table.hold(self._post.row, state, now, now + seconds)
 
-    def _kill_younger_than(self, moment: float) -> None:
+    def kill_younger_than(self, moment: float) -> None:
         since = self._process.create_time() + (moment - self._born) - _CLOCK_TICK
         young = set()
         for relative in family.relatives(os.getpid()):

@@ -1,7 +1,6 @@
 """The worker's loop: take a call, run it, free the row, wake the next caller."""
 
 import _socket
-import gc
 import os
 import sys
 from time import monotonic
@@ -48,6 +47,8 @@ class _Server:
         self._ringer = unix_socket(_socket.SOCK_DGRAM)
         self._calls_left = post.max_calls or sys.maxsize
         self._leaving: str | None = None
+        # What the row was freed with. A call with any other ticket follows a revoked claim.
+        self._ticket = 0
         self._forked = False
         self._modules_reported = 0
         os.register_at_fork(after_in_child=self._disown)
@@ -74,6 +75,8 @@ class _Server:
                 self._answer(*found)
         self._link.send("leaving", self._leaving)
         self._life.withdraw()
+        for spool in self._board.spools():
+            spool.release()
         self._board.close()
         self._life.stop()
 
@@ -81,13 +84,14 @@ class _Server:
         _, seat, ticket, deadline, arrival, body = frame
         table, row, alarm = self._table, self._row, self._alarm
         began = monotonic()
-        if began >= deadline or not table.begin(
-            row, ticket, began, deadline + self._settings.kill_after
-        ):
-            self._turn_away(
-                channel, ticket, body, wire.EXPIRED if began >= deadline else wire.STALE
-            )
-            return
+        if began >= deadline:
+            if ticket == table.ticket[row]:
+                self._free()
+            return self._turn_away(channel, frame, wire.EXPIRED)
+        if not table.begin(row, ticket, began, deadline + self._settings.kill_after):
+            return self._turn_away(channel, frame, wire.STALE)
+        if ticket != self._ticket:
+            self._turn_away_the_rest()
         if self._post.log_file.target.capture_output:
             self._post.log_file.follow()
         alarm.set(deadline)
@@ -96,37 +100,55 @@ class _Server:
         if self._forked:
             os._exit(0)
         ran = monotonic() - began
-        kind, reply = self._pack(channel, kind, ticket, ran, payload)
-        del payload
-        outcomes = (
+        self._leaving = self._reason_to_leave()
+        is_last = self._leaving is not None or table.retire[row]
+        kind, reply = self._pack(channel, kind, wire.LAST if is_last else 0, ticket, ran, payload)
+        outcome = (
             table.timeouts if alarm.fired else table.ok if kind == wire.VALUE else table.errors
         )
-        outcomes[row] += 1
+        outcome[row] += 1
         table.record_times(row, began - arrival, ran)
-        self._calls_left -= 1
-        if alarm.fired or not self._calls_left or self._settings.max_memory or table.retire[row]:
+        if alarm.fired or is_last or table.retire[row]:
             self._send(channel, reply)
-            self._recover(began, ran)
+            if alarm.fired:
+                self._recover(began, ran)
             return
         # Free before the reply, so that its caller's next call finds this row at once.
-        table.free(row)
+        self._ticket = table.free(row)
         # A process that gets a reply looks for a free row without being rung.
         self._ring_first(but=seat if self._send(channel, reply) else -1)
 
+    def _reason_to_leave(self) -> str | None:
+        settings = self._settings
+        self._calls_left -= 1
+        if self._alarm.fired and settings.after_timeout == "restart":
+            return "after_timeout is 'restart'"
+        if not self._calls_left:
+            return "max_calls is reached"
+        if settings.max_memory and (used := self._life.resident_bytes()) > settings.max_memory:
+            return f"it holds {used} bytes, over max_memory"
+        return None
+
     def _pack(
-        self, channel: wire.Channel, kind: int, ticket: int, ran: float, payload: codec.Payload
+        self,
+        channel: wire.Channel,
+        kind: int,
+        seat: int,
+        ticket: int,
+        ran: float,
+        payload: codec.Payload,
     ) -> tuple[int, bytes | None]:
         if self._exchange.unheard:
             return kind, None
         try:
-            return kind, channel.pack(kind, 0, ticket, ran, 0, payload)
+            return kind, channel.pack(kind, seat, ticket, ran, 0, payload)
         except OSError as error:
             problem = MessageTooLarge(
                 f"There is no room for the {payload[1]} bytes of the result of "
                 f"{self._exchange.action!r}: {error}. Send less at a time."
             )
         kind, payload = self._exchange.failure(problem)
-        return kind, channel.pack(kind, 0, ticket, ran, 0, payload)
+        return kind, channel.pack(kind, seat, ticket, ran, 0, payload)
 
     def _send(self, channel: wire.Channel, reply: bytes | None) -> bool:
         try:
@@ -138,32 +160,27 @@ class _Server:
         self._board.drop(channel)
         return False
 
-    def _turn_away(self, channel: wire.Channel, ticket: int, body: bytes | None, kind: int) -> None:
-        channel.skip(body)
-        if ticket == self._table.ticket[self._row]:
-            self._free()
-        self._send(channel, channel.pack(kind, 0, ticket, 0, 0, wire.NOTHING))
+    def _turn_away(self, channel: wire.Channel, frame: wire.Frame, kind: int) -> None:
+        channel.skip(frame[-1])
+        self._send(channel, channel.pack(kind, 0, frame[2], 0, 0, wire.NOTHING))
+
+    def _turn_away_the_rest(self) -> None:
+        """Calls whose claims were taken back must not wait behind the one that is to run."""
+        while found := self._board.next_call(0):
+            if found is not True:
+                self._turn_away(*found, wire.STALE)
 
     def _recover(self, began: float, ran: float) -> None:
-        """After a call that may cost the worker its driver or its life."""
-        settings, fired = self._settings, self._alarm.fired
-        if fired:
-            log.warning(
-                "%s: %r timed out after %.3f s", self._life.label, self._exchange.action, ran
-            )
-        if fired and settings.after_timeout == "restart":
-            self._leaving = "after_timeout is 'restart'"
-        elif not self._calls_left:
-            self._leaving = "max_calls is reached"
-        elif settings.max_memory and (used := self._life.resident_bytes()) > settings.max_memory:
-            self._leaving = f"it holds {used} bytes, over max_memory"
-        elif not self._table.retire[self._row]:
-            if fired and settings.after_timeout == "reset":
-                self._life.reset(began)
-            self._free()
+        log.warning("%s: %r timed out after %.3f s", self._life.label, self._exchange.action, ran)
+        if self._leaving is not None or self._table.retire[self._row]:
+            self._life.kill_younger_than(began)
+            return
+        if self._settings.after_timeout == "reset":
+            self._life.reset(began)
+        self._free()
 
     def _free(self) -> None:
-        self._table.free(self._row)
+        self._ticket = self._table.free(self._row)
         self._ring_first()
 
     def _ring_first(self, but: int = -1) -> None:
@@ -190,8 +207,8 @@ class _Server:
         for spool in spools:
             spool.release()
         # A call that was being copied into one of those is damaged, and must be sent again.
-        self._free()
-        gc.collect()
+        self._table.revoke(self._row)
+        self._ring_first()
         _trim_heap()
         return any(self._board.spools())
 

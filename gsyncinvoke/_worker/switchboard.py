@@ -28,7 +28,10 @@ class Switchboard:
         self._poller.register(link, POLLIN)
 
     def next_call(self, seconds: float) -> tuple[wire.Channel, wire.Frame] | bool:
-        """A call; or else whether something other than the time ended the wait."""
+        """A call; or else whether something other than the time ended the wait.
+
+        Running out of descriptors is left to end the worker: its replacement will have some.
+        """
         if self._halves:
             seconds = min(seconds, self._close_halves())
         events = self._poller.poll(seconds * 1000)
@@ -36,7 +39,7 @@ class Switchboard:
             if (channel := self._channels.get(fd)) is not None:
                 try:
                     frame = channel.receive()
-                except OSError:
+                except ConnectionError:
                     self.drop(channel)
                     continue
                 if frame is None:
@@ -69,7 +72,6 @@ class Switchboard:
             self._channels.popitem()[1].close()
 
     def _accept(self) -> None:
-        # Running out of descriptors is left to end the worker: its replacement will have some.
         try:
             fd, _ = self._listener._accept()  # type: ignore[attr-defined]
         except (BlockingIOError, ConnectionError):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 
 import gevent
+from gevent.event import Event
 
 from .._shared.errors import InvokeError, InvokeTimeout, PoolBusy, PoolUnavailable, WorkerLost
 from .._shared.log import log
@@ -12,6 +13,7 @@ from .._shared.settings import check_timeout
 from .._shared.text import describe_exit, printable
 from ._books import Books
 from ._crew import Crew, Setback
+from ._driver import Complaint
 from ._model import Options
 from ._outcome import capture, unwrap
 
@@ -19,6 +21,7 @@ from ._outcome import capture, unwrap
 _GROUP = 0.1
 # How often an idempotent item may kill its worker.
 _MAX_RUNS = 3
+_QUICK = 0.001
 
 
 class Lanes:
@@ -36,6 +39,9 @@ class Lanes:
         self._longest_unsaved = _GROUP if idempotent else lease
         self._must_stop = must_stop
         self._runs: Counter[int] = Counter()
+        self._calls = 0
+        self._all_back = Event()
+        self._last_took = 0.0
         self.are_running = False
 
     def settle(self) -> None:
@@ -85,8 +91,11 @@ class Lanes:
     def _save_mark(self) -> None:
         books = self._books
         if not self._idempotent:
-            # Lanes whose replies came together share one commit.
-            gevent.sleep(0)
+            # Lanes that finish together share one commit, which takes longer than a quick item.
+            if self._calls and self._last_took < _QUICK:
+                self._all_back.wait(_QUICK)
+            else:
+                gevent.sleep(0)
             books.save()
         # This is also where a process that was frozen finds that it has lost the task.
         if monotonic() - books.saved_at > self._longest_unsaved:
@@ -95,7 +104,7 @@ class Lanes:
     def _do(self, crew: Crew, number: int, item: str, budget: float) -> None:
         books, in_doubt = self._books, not self._idempotent
         try:
-            complaint = crew.call("do", (item,), budget)
+            complaint = self._call(crew, item, budget)
         except (PoolBusy, PoolUnavailable):
             books.give_back(number)
             raise Setback("No worker took an item in time. The log says why.") from None
@@ -118,6 +127,18 @@ class Lanes:
                     number, complaint.error, in_doubt and complaint.in_doubt, complaint.where
                 )
         books.crashes = 0
+
+    def _call(self, crew: Crew, item: str, budget: float) -> Complaint | None:
+        began = monotonic()
+        self._calls += 1
+        self._all_back.clear()
+        try:
+            return crew.call("do", (item,), budget)  # type: ignore[no-any-return]
+        finally:
+            self._last_took = monotonic() - began
+            self._calls -= 1
+            if not (self._calls or self._idempotent):
+                self._all_back.set()
 
     def _fail(self, number: int, error: str, in_doubt: bool = False, where: str = "") -> None:
         self._books.record(number, error, in_doubt=in_doubt)

@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+from harness import ROOT, Server
+from manual import write_code
+from test_real_drivers import DRIVER, SLOW
+
+
+def test_it_builds_without_warnings(sandbox):
+    result = sandbox.run("sphinx-build", "-W", "-q", ROOT / "docs", "html")
+    assert result.returncode == 0, result.stderr
+
+
+def test_every_page_with_code_is_tested_here(sandbox):
+    pages = {path.stem for path in ROOT.glob("docs/*.rst") if write_code(sandbox, path)}
+    assert pages == {"calls", "tasks", "recipes", "timeouts", "running", "testing"}
+
+
+@pytest.mark.parametrize(
+    ("page", "output"),
+    [("calls", ""), ("tasks", "from shop-1 to user 20"), ("recipes", "['a1b2'] charging 500")],
+)
+def test_a_pages_script_runs(sandbox, page, output):
+    write_code(sandbox, f"docs/{page}.rst")
+    result = sandbox.run(sys.executable, "main.py")
+    assert result.returncode == 0, result.stderr
+    assert output in result.stdout + result.stderr
+
+
+def test_its_tests_pass(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    result = sandbox.run("pytest", "-q", *write_code(sandbox, "docs/testing.rst"))
+    assert result.returncode == 0, result.stdout
+
+
+def test_its_gunicorn_configuration_works(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/running.rst")
+    sandbox.write("app.py", "from web import app\nimport drivers, web\nweb.sync = drivers.sync")
+    assert (
+        Server(sandbox, lambda fd: ("gunicorn", "-b", f"fd://{fd}", "app:app")).value("square", 3)
+        == 9
+    )
+
+
+def test_its_statement_timeouts_stop_the_query_in_time(serve, sandbox, url):
+    write_code(sandbox, "docs/timeouts.rst")
+    dialect = url.split(":")[0].split("+")[0]
+    base, words = {
+        "sqlite": ("SQLite", "interrupted"),
+        "postgresql": ("PostgreSQL", "statement timeout"),
+        "mysql": ("MariaDB", "max_statement_time"),
+    }[dialect]
+    source = DRIVER.format(url=url, kill_after=1).replace("(Driver)", f"(bounded.{base})")
+    sandbox.write("real.py", f"import bounded\n{source}")
+    sync = serve("real")
+    with pytest.raises(Exception, match=words):
+        sync.invoke(4).query(SLOW[dialect][1])
+    assert sync.worker_info()[0].timeouts == 0
