@@ -5,7 +5,7 @@ from harness import ROOT
 
 
 def write_code(sandbox, page):
-    quiet = {"report_level": 5, "syntax_highlight": "none"}
+    quiet = {"report_level": 5, "syntax_highlight": "none", "file_insertion_enabled": False}
     tree = publish_doctree((ROOT / page).read_text(), settings_overrides=quiet)
     blocks = tree.findall(lambda node: node.tagname == "literal_block")
     sources = [block.astext() for block in blocks if "python" in block["classes"]]

@@ -38,9 +38,13 @@ class Client:
         self._line = Line(binding, name, number, self.table)
 
     def call(
-        self, settings: Settings, message: Message, timeout: float, patience: float | None = None
+        self,
+        settings: Settings,
+        message: Message,
+        timeout: float,
+        arrival: float,
+        patience: float | None = None,
     ) -> Any:
-        arrival = monotonic()
         payload = codec.encode_call(message, settings.max_message_size)
         call = Call(message[0], payload, arrival, timeout, patience)
         line = self._line

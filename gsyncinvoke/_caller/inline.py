@@ -4,7 +4,6 @@ import os
 import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
-from time import monotonic
 from typing import Any, TypeVar
 
 from .._shared import codec, failures
@@ -31,7 +30,7 @@ class Inline:
         self._engines: list[Engine] = []
         self._idle = [self._start()]
 
-    def call(self, settings: Settings, message: Message, timeout: float) -> Any:
+    def call(self, settings: Settings, message: Message, timeout: float, arrival: float) -> Any:
         action, target, args, kwargs = message
         if self in _running.get():
             if target is None:
@@ -39,7 +38,7 @@ class Inline:
             return (resolve(target) if isinstance(target, str) else target)(*args, **kwargs)
         message = _copy(codec.encode_call(message, self._limit), "An argument of the call")
         engine = self._idle.pop() if self._idle else self._start()
-        engine.alarm.set(monotonic() + timeout)
+        engine.alarm.set(arrival + timeout)
         run = _Run(self, engine, action, engine.perform(*message))
         is_stream = False
         try:

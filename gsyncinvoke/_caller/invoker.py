@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -33,7 +34,7 @@ Message = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 
 
 class Transport(Protocol):
-    def call(self, settings: Settings, message: Message, timeout: float) -> Any: ...
+    def call(self, settings: Settings, message: Message, timeout: float, arrival: float) -> Any: ...
     def worker_info(self) -> list[WorkerInfo]: ...
 
 
@@ -111,7 +112,12 @@ class SyncInvoker(Generic[D]):
         return (self._transport or self._client()).worker_info()
 
     def _call(self, message: Message, timeout: float) -> Any:
-        return (self._transport or self._connect()).call(self._settings, message, timeout)
+        arrival = monotonic()
+        if (transport := self._transport) is None:
+            transport = self._connect()
+            # The first call's imports are part of its budget, but never the whole of it.
+            arrival = max(arrival, monotonic() - timeout / 2)
+        return transport.call(self._settings, message, timeout, arrival)
 
     def _connect(self) -> Transport:
         name = self._settings.name

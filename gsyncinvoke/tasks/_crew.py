@@ -4,9 +4,11 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from .._caller.client import Client
+from .._caller.invoker import Message
 from .._shared.settings import Settings
 from .._supervisor.generation import Generation
 from .._supervisor.spec import Spec
@@ -29,7 +31,8 @@ class Crew:
         self.renew = client.renew_workers
 
     def call(self, action: str, args: tuple[Any, ...], timeout: float) -> Any:
-        return self._client.call(self._settings, (action, None, args, {}), timeout, _PATIENCE)
+        message: Message = (action, None, args, {})
+        return self._client.call(self._settings, message, timeout, monotonic(), _PATIENCE)
 
 
 @contextlib.contextmanager
