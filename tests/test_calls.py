@@ -81,6 +81,14 @@ def test_only_public_methods_can_be_called(serve, sandbox):
     assert [name for name in dir(proxy) if not name.startswith("_")] == []
 
 
+def test_an_async_function_is_refused(serve):
+    async def later():
+        pass
+
+    with pytest.raises(ConfigError, match="plain def"):
+        serve().offload(later)()
+
+
 def test_closures_travel(serve):
     sync, x = serve(), 20
     assert sync.offload(lambda y: x + y)(22) == 42

@@ -190,6 +190,12 @@ def test_a_mistake_gets_a_message(make_shop, sandbox, arguments, words):
     assert "Traceback" not in result.stderr
 
 
+def test_a_new_database_is_announced_once(make_shop, sandbox):
+    shop = make_shop()
+    assert shop.cli("list").stderr == f"Starting a new database: {sandbox.path}/tasks.db\n"
+    assert shop.cli("list").stderr == ""
+
+
 def test_a_file_that_is_no_database_gets_a_message(make_shop, sandbox):
     sandbox.write("tasks.db", "x" * 5000)
     assert "Error: The tasks' database failed" in make_shop().cli("list").stderr

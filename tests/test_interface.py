@@ -157,6 +157,7 @@ name: str = sync.invoke().find_user(3)
 sync.invoke().find_user("3")
 sync.invoke().find_usr(3)
 thumbnail("png")
+functions = SyncInvoker()
 """,
     )
     result = sandbox.run(

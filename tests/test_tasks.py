@@ -31,7 +31,11 @@ def test_failed_items_are_recorded_and_can_be_retried(shop, sandbox):
     assert shop.runs(task_id) == Counter([*range(100), 3, 7, 50])
     assert (shop.tasks.failures(task_id), shop.tasks.retry(task_id)) == ([], 0)
     assert shop.sql("SELECT * FROM gsyncinvoke_items") == []
-    for words in (" started", ": item 4 failed: ValueError", " is done: 100 succeeded"):
+    for words in (
+        " started",
+        ": item number 4 of 100 failed: ValueError",
+        " is done: 100 succeeded",
+    ):
         dispatcher.wait_for_output(f"Task Pair {task_id}{words}")
     assert "ERROR" not in dispatcher.output
 

@@ -64,7 +64,7 @@ class SendCoupon(Task):
         (email,) = self.db.execute("SELECT email FROM users WHERE id = ?", (user_id,)).fetchone()
         if email is None:
             raise ValueError("the user has no email address")
-        coupon = self.params["coupon"]
+        coupon = self.params.get("coupon", 7)
         send(email, coupon)
         with self.db:
             self.db.execute("INSERT INTO coupons VALUES (?, ?)", (user_id, coupon))

@@ -23,9 +23,14 @@ from .._worker.driver import Driver
 from .offload import make_offloaded
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from .client import Client
 
-D = TypeVar("D", bound=Driver)
+    # With a default, a pool that has no driver needs no annotation.
+    D = typing_extensions.TypeVar("D", bound=Driver, default=Driver)
+else:
+    D = TypeVar("D", bound=Driver)
 P = ParamSpec("P")
 R = TypeVar("R")
 

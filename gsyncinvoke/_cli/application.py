@@ -28,7 +28,10 @@ def app_option(command: F) -> F:
 
 def make_spec(apps: tuple[str, ...], **settings: Any) -> Spec:
     if not apps:
-        raise click.UsageError("Name the application's module with -A, or set GSYNCINVOKE_APP.")
+        raise click.UsageError(
+            "Name the application's module with -A, straight after `run` or `tasks`: "
+            "gsyncinvoke tasks -A drivers list. Or set GSYNCINVOKE_APP."
+        )
     sys.path.insert(0, os.getcwd())
     return Spec(check_modules(tuple(map(_as_module, apps))), **settings)
 

@@ -139,4 +139,6 @@ def _show(show: Show, info: "TaskInfo") -> "TaskInfo":
 def _conclude(info: "TaskInfo") -> None:
     if info.status != "done":
         memo = info.memo and f": {printable_lines(info.memo)}"
-        raise click.ClickException(f"Task {info.id} is {info.status.value}{memo or '.'}")
+        raise click.ClickException(
+            f"Task {info.id} is not done, but {info.status.value}{memo or '.'}"
+        )

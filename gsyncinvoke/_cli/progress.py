@@ -23,6 +23,8 @@ class _Pace:
     def describe(self, status: str, total: int, success: int, fail: int) -> str:
         now, ended, samples = monotonic(), success + fail, self._samples
         text = f"{status}  {ended}/{total}  {success} succeeded  {fail} failed"
+        if status == "pending":
+            return f"{text}  waiting for a dispatcher"
         if not total:
             return f"{status}  listing its items" if status == "running" else text
         samples.append((now, ended))

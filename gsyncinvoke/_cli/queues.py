@@ -1,5 +1,6 @@
 """Finding the application's task queue."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import click
 
 from .._shared import discovery
 from .._shared.errors import ConfigError, Error
+from .._shared.text import printable
 from .._supervisor.birth import explain
 from .._supervisor.spec import Spec
 from .application import make_spec
@@ -54,6 +56,17 @@ class Application:
 
     @cached_property
     def queue(self) -> "TaskQueue":
+        queue = self._choose()
+        from ..tasks._database import Database
+
+        database = Database(queue._config)
+        # A relative path leads somewhere else from each directory.
+        path = database.url.database or ""
+        if database.is_sqlite and os.path.isabs(path) and not os.path.exists(path):
+            click.echo(f"Starting a new database: {printable(path)}", err=True)
+        return queue
+
+    def _choose(self) -> "TaskQueue":
         if len(self.queues) == 1:
             return self.queues[0]
         for app, module in zip(self._apps, self.spec.modules, strict=True):

@@ -91,7 +91,8 @@ def _choose(pools: list[RunningPool], name: str, server_pid: int | None) -> Runn
     }
     if len(servers) == 1:
         return servers.popitem()[1]
-    known = ", ".join(f"{printable(pool.name)} (server {pool.server_pid})" for pool in pools)
+    choices = (f"{printable(p.name)} (server {p.server_pid})" for p in servers.values() or pools)
+    known = ", ".join(dict.fromkeys(choices))
     if servers:
         raise click.ClickException(
             f"Several servers have a pool {name!r}. Choose with --server-pid: {known}."

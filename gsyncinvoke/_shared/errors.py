@@ -72,3 +72,8 @@ class RemoteError(InvokeError):
     """Stands in for an exception that the call raised and that cannot be raised here."""
 
     status = Status.CALLBACK
+
+
+# Tracebacks and stored errors then show the public names.
+for _kind in (Error, ConfigError, InvokeError, PoolBusy, *InvokeError.__subclasses__()):
+    _kind.__module__ = "gsyncinvoke"

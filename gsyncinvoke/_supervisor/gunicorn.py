@@ -104,7 +104,7 @@ class _Attachment:
         except (ConfigError, OSError) as error:
             message = f"gsyncinvoke.{ConfigError.__name__}: {error}"
             if _generation is not None:
-                server.log.error("%s\nThe old workers go on serving.", message)
+                server.log.error("%s\nThe old pools stay in service.", message)
                 return
             if _log_path(server) is not None and not server.cfg.capture_output:
                 server.log.error("%s", message)

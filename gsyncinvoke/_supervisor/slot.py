@@ -184,9 +184,15 @@ class Slot:
             how = (
                 "could not start" if "failed" in messages else f"{describe_exit(code)} at its start"
             )
-            self.failure = self._verdict or f"{label} {how}:{child.last_words()}".rstrip(":")
+            words, earlier = child.last_words(), self.failure or ""
+            self.failure = self._verdict or f"{label} {how}:{words}".rstrip(":")
             if not quiet:
-                log.error("%s\nThe next try is in %.1f s", self.failure, pause)
+                text = (
+                    f"{label} {how}, as before"
+                    if words and earlier.endswith(words)
+                    else self.failure
+                )
+                log.error("%s\nThe next try is in %.1f s", text, pause)
         elif "leaving" not in messages or code:
             where = f" in {action!r}" if state == State.BUSY else ""
             log.error("%s %s%s%s", label, describe_exit(code), where, child.last_words())

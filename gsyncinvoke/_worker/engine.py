@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Generator
 from functools import partialmethod, singledispatchmethod
-from types import GeneratorType, TracebackType
+from types import CoroutineType, GeneratorType, TracebackType
 from typing import Any
 
 from .._shared import discovery
@@ -48,6 +48,9 @@ class Engine:
                 if type(value) is GeneratorType:
                     streaming = True
                     value = yield from self._stream(value)
+                elif type(value) is CoroutineType:
+                    value.close()
+                    raise ConfigError(f"{action!r} is async, so it never ran. Use a plain def.")
             except DeadlineReached as reached:
                 timeout = timed_out(action, reached.__traceback__)
                 value = self._recover(timeout, None)

@@ -98,7 +98,11 @@ class Claim:
         if not row.held:
             return Declined(f"Task {self.id} is {row.status} now.")
         host = printable((row.holder or "").rpartition(" ")[0])
-        return Declined(f"Task {self.id} has a live owner on {host}: it is already running.")
+        left = max(0, row.lease_until - row.now) // 1000 + 1
+        return Declined(
+            f"Task {self.id} is already running: it has a live owner on {host}. "
+            f"If that process has just died, try again when its lease ends, in {left} s."
+        )
 
     def save(self, progress: dict[str, Any], failed: list[dict[str, Any]]) -> None:
         rows = [{**row, "task_id": self.id, "error": json.dumps(row["error"])} for row in failed]

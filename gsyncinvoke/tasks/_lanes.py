@@ -143,6 +143,6 @@ class Lanes:
     def _fail(self, number: int, error: str, in_doubt: bool = False, where: str = "") -> None:
         self._books.record(number, error, in_doubt=in_doubt)
         how = "is in doubt" if in_doubt else "failed"
-        log.warning(
-            "%s: item %d %s: %s", self._label, number + 1, how, printable(error[:500] + where)
-        )
+        # Its place and not its value, which may be personal. `tasks show` has that.
+        place = f"item number {number + 1} of {self._books.total}"
+        log.warning("%s: %s %s: %s", self._label, place, how, printable(error[:500] + where))

@@ -64,6 +64,8 @@ class ItemFailure:
 class TaskNotFound(Error, LookupError):
     """No task has that id."""
 
+    __module__ = "gsyncinvoke.tasks"
+
 
 @dataclass(frozen=True)
 class Options:

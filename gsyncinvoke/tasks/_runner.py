@@ -93,19 +93,17 @@ class Runner:
             # Even settling its books crashes.
             raise crashed
         try:
-            books = self.books = self._books = Books(self._claim, row)
+            books = self.books = Books(self._claim, row)
         except ValueError as error:
             raise _Fatal(f"Its record of running items is damaged: {error}") from None
         options = self._config.options.get(row.name)
         idempotent = options is not None and options.idempotent
-        lanes = self._lanes = Lanes(
-            books, self._label, idempotent, self._config.lease, self._must_stop
-        )
+        lanes = Lanes(books, self._label, idempotent, self._config.lease, self._must_stop)
         try:
             lanes.settle()
             if row.crashes == _MAX_CRASHES:
                 raise crashed
-            finished = self._claim.is_wanted and self._oversee(self._check(options))
+            finished = self._claim.is_wanted and self._oversee(books, lanes, self._check(options))
         except _Fatal:
             lanes.settle()
             raise
@@ -139,19 +137,16 @@ class Runner:
         log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
         return options
 
-    def _oversee(self, options: Options) -> bool:
+    def _oversee(self, books: Books, lanes: Lanes, options: Options) -> bool:
         """Keep the lease while the work goes on. Returns whether every item has run."""
-        books = self._books
         silence = min(self._config.lease / 4, _LONGEST_SILENCE)
-        work = gevent.spawn(capture, self._work, options)
+        work = gevent.spawn(capture, self._work, books, lanes, options)
         try:
             while not gevent.wait([work], min(_BEAT, silence)):
                 books.save(always=monotonic() - books.saved_at >= silence)
                 with books.lock:
                     self._mind()
-                if monotonic() > self._cut_off_at or (
-                    self._must_stop() and not self._lanes.are_running
-                ):
+                if monotonic() > self._cut_off_at or (self._must_stop() and not lanes.are_running):
                     return False
             return bool(unwrap(work.get()))
         finally:
@@ -177,16 +172,16 @@ class Runner:
             self._crew.renew()
         return monotonic() > self._cut_off_at or (self._draining and waited > self._config.lease)
 
-    def _work(self, options: Options) -> bool:
-        books, listed = self._books, bool(self._row.listed)
+    def _work(self, books: Books, lanes: Lanes, options: Options) -> bool:
+        listed = bool(self._row.listed)
         while True:
             try:
                 with hire(self._config.url, self._row, options, self._spec, self._temp_dir) as crew:
                     self._crew = crew
                     if not listed:
-                        self._list(crew, options)
+                        self._list(books, crew, options)
                         listed = True
-                    return self._lanes.run(crew, options)
+                    return lanes.run(crew, options)
             except (Setback, ConfigError, OSError) as setback:
                 books.crashes += 1
                 if books.crashes >= _MAX_CRASHES:
@@ -194,8 +189,8 @@ class Runner:
                 log.error("%s will try again: %s", self._label, setback)
                 gevent.sleep(0.25 * 2**books.crashes)
 
-    def _list(self, crew: Crew, options: Options) -> None:
-        books, claim, total = self._books, self._claim, 0
+    def _list(self, books: Books, crew: Crew, options: Options) -> None:
+        claim, total = self._claim, 0
         budget = check_timeout(max(options.item_timeout, _LONGEST_LISTING))
         with books.lock:
             claim.delete_items()
