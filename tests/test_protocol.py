@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import random
 import socket
 import tempfile
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from gsyncinvoke._caller.dice import Dice
 from gsyncinvoke._shared import codec, wire
 from gsyncinvoke._shared.link import Inbox
 from gsyncinvoke._shared.table import State, Table
@@ -158,3 +161,12 @@ def test_backoff_doubles_to_a_limit_and_work_resets_it():
 def test_first_workers_leave_at_even_intervals():
     assert [first_call_limit(100, row, 4) for row in range(4)] == [100, 75, 50, 25]
     assert {first_call_limit(1, row, 256) for row in range(256)} == {1}
+
+
+@pytest.mark.parametrize("size", [1, 8, 9, 256])
+def test_every_row_gets_its_share_of_the_calls(size):
+    dice = Dice()
+    dice._random = random.Random(1).random
+    counts = Counter(dice.roll(size) for _ in range(size * 1000))
+    assert set(counts) == set(range(size))
+    assert 500 < min(counts.values()) <= max(counts.values()) < 1500

@@ -6,7 +6,6 @@ are then one step that never yields, so a cancelled caller is either still in li
 
 from collections import OrderedDict
 from collections.abc import Callable
-from random import Random
 from time import monotonic
 from typing import Any
 
@@ -16,6 +15,7 @@ from .._shared.runtime import Runtime
 from .._shared.table import Table
 from .call import Call
 from .connections import Connections, unreachable
+from .dice import Dice
 from .seat import Seat
 from .shedding import RunTimes
 
@@ -39,7 +39,7 @@ class Line:
         self.calls: OrderedDict[Call, None] = OrderedDict()
         # Held only for steps that never yield or wait, so greenlets never contend for it.
         self._mutex = native.RLock()
-        self._random = Random().random
+        self._dice = Dice()
         self._listeners: dict[Any, Callable[[], None] | None] = {}
         self._idle_at_tick: set[tuple[int, int]] = set()
         self._last_tick = 0.0
@@ -143,7 +143,7 @@ class Line:
     def _send(self, call: Call) -> bool:
         """False if no row is free. Otherwise the call has a connection or a refusal."""
         table = self._table
-        while claim := table.claim(int(self._random() * table.size[0])):
+        while claim := table.claim(self._dice.roll(table.size[0])):
             row, ticket = claim
             deadline = monotonic() + call.budget if call.waits_free else call.deadline
             if call.payload[1] > wire.INLINE_LIMIT:
