@@ -255,6 +255,9 @@ class Sandbox:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             for process in self.started:
+                # Left unreaped, it would fail whichever test runs when it is collected.
+                process.signal(signal.SIGKILL)
+                process.wait()
                 print(f"--- {process.popen.args}\n{process.output[-20000:]}")
 
 
