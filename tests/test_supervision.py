@@ -90,6 +90,14 @@ def test_max_memory_replaces_a_worker_between_calls(serve):
     assert sync.invoke().identity()["pid"] != pid
 
 
+def test_a_message_that_has_been_read_does_not_count_against_max_memory(serve):
+    sync = serve(workers=1, max_memory=150 * 2**20, max_message_size=2**28)
+    pid = sync.invoke().identity()["pid"]
+    data = bytes(200 * 2**20)
+    assert sync.invoke().apply(lambda driver: len(data)) == len(data)
+    assert sync.invoke().identity()["pid"] == pid
+
+
 def test_failed_starts_back_off_and_recover(serve, sandbox, capfd):
     sync = serve(workers=1)
     broken = sandbox.write("broken", "")

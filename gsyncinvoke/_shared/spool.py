@@ -1,11 +1,18 @@
 """Shared memory for the large messages of one connection.
 
-It dies with its connection, so a caller that gave up cannot touch a later call's bytes. It is read
-and written, not mapped: running out of memory is then an error rather than a SIGBUS.
+It dies with its connection, so a caller that gave up cannot touch a later call's bytes.
+
+A copy through a mapping is over twice as fast as a system call, but touching a page that cannot be
+had is a SIGBUS. So a spool grows by ``pwrite``, where no room is an error, and only pages that it
+already has are written through the mapping, under a lock that keeps `release` away.
 """
 
+import contextlib
+import fcntl
+import mmap
 import os
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 from . import native
@@ -17,6 +24,7 @@ _READ = b"\0"
 class Spool:
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._mapping: mmap.mmap | None = None
 
     @classmethod
     def create(cls, directory: str) -> "Spool":
@@ -28,7 +36,9 @@ class Spool:
         os.unlink(path)
         return cls(fd)
 
-    def write(self, pieces: list[Any]) -> None:
+    def write(self, pieces: list[Any], size: int) -> None:
+        if self._overwrite(pieces, size):
+            return
         offset = 0
         for piece in pieces:
             rest = memoryview(piece)
@@ -39,6 +49,10 @@ class Spool:
 
     def load(self) -> Any:
         try:
+            # No lock is needed: an unread message is never released.
+            size = os.fstat(self.fd).st_size
+            if (mapping := self._map(size)) is not None:
+                return pickle.loads(memoryview(mapping)[:size])
             with open(self.fd, "rb", closefd=False) as file:
                 file.seek(0)
                 return pickle.load(file)
@@ -52,9 +66,49 @@ class Spool:
         return os.fstat(self.fd).st_size > 0
 
     def release(self) -> None:
-        """Give the memory back, unless the other side has yet to read it."""
-        if os.pread(self.fd, 1, 0) == _READ:
-            os.ftruncate(self.fd, 0)
+        """Give the memory back, unless the other side is writing, or has yet to read."""
+        with self._try_lock() as is_locked:
+            if is_locked and os.pread(self.fd, 1, 0) == _READ:
+                os.ftruncate(self.fd, 0)
+
+    def unmap(self) -> None:
+        # Not closed outright: a load that has yielded may still be reading it.
+        self._mapping = None
 
     def close(self) -> None:
+        self.unmap()
         native.close(self.fd)
+
+    def _overwrite(self, pieces: list[Any], size: int) -> bool:
+        # Before the lock: a mapping has a descriptor of its own, and closing an old one unlocks.
+        if (mapping := self._map(size)) is None:
+            return False
+        with self._try_lock() as is_locked:
+            status = os.fstat(self.fd)
+            if not is_locked or not size <= status.st_size <= status.st_blocks * 512:
+                return False
+            mapping.seek(0)
+            for piece in pieces:
+                mapping.write(piece)
+        return True
+
+    def _map(self, size: int) -> mmap.mmap | None:
+        """None if the file is shorter, or there is no descriptor or address space to spare."""
+        if self._mapping is None or len(self._mapping) < size:
+            try:
+                self._mapping = mmap.mmap(self.fd, size)
+            except (OSError, ValueError):
+                return None
+        return self._mapping
+
+    @contextlib.contextmanager
+    def _try_lock(self) -> Iterator[bool]:
+        try:
+            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            fcntl.lockf(self.fd, fcntl.LOCK_UN)

@@ -81,7 +81,7 @@ class Channel:
         if self.spool is None:
             self.spool = Spool.create(self._directory)
             self._unshared_spool = self.spool.fd
-        self.spool.write(pieces)
+        self.spool.write(pieces, size)
         return header
 
     def send(self, frame: bytes) -> None:

@@ -125,8 +125,12 @@ class _Server:
             return "after_timeout is 'restart'"
         if not self._calls_left:
             return "max_calls is reached"
-        if settings.max_memory and (used := self._life.resident_bytes()) > settings.max_memory:
-            return f"it holds {used} bytes, over max_memory"
+        if settings.max_memory and self._life.resident_bytes() > settings.max_memory:
+            # Mapped messages count as resident, but are no reason to leave.
+            for spool in self._board.spools():
+                spool.unmap()
+            if (used := self._life.resident_bytes()) > settings.max_memory:
+                return f"it holds {used} bytes, over max_memory"
         return None
 
     def _pack(
