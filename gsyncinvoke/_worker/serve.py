@@ -1,6 +1,7 @@
 """The worker's loop: take a call, run it, free the row, wake the next caller."""
 
 import _socket
+import gc
 import os
 import sys
 from time import monotonic
@@ -228,8 +229,9 @@ class _Server:
 
 
 def _trim_heap() -> None:
-    """glibc keeps freed memory until it is asked."""
+    """A failed call's traceback keeps its arguments in a cycle, and glibc keeps what is freed."""
     import ctypes
 
+    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
