@@ -208,6 +208,17 @@ except ConnectionResetError:
     assert lines(sandbox.path / "calls") in (["once", "next"], ["next"])
 
 
+def test_a_worker_outlives_a_call_that_is_cancelled_after_a_claim_was_taken_back(serve, sandbox):
+    sync = serve(workers=1, kill_after=1000)
+    worker = sync.invoke().identity()["pid"]
+    freeze(worker)
+    sync._transport.table.revoke(0)
+    code = "with gevent.Timeout(0.2, False):\n    sync.invoke(60).echo(1)"
+    assert _caller(sandbox, code).wait() == 0
+    os.kill(worker, signal.SIGCONT)
+    assert sync.invoke().identity()["pid"] == worker
+
+
 def test_a_call_whose_claim_was_taken_back_does_not_wait_behind_another(
     serve, sandbox, gate, background
 ):

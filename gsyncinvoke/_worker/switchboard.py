@@ -56,8 +56,10 @@ class Switchboard:
         return bool(events)
 
     def drop(self, channel: wire.Channel) -> None:
-        self._poller.unregister(channel.fd)
-        del self._channels[channel.fd]
+        """A call's channel may be dropped again, when its number is already another's."""
+        if self._channels.get(channel.fd) is channel:
+            self._poller.unregister(channel.fd)
+            del self._channels[channel.fd]
         channel.close()
 
     def spools(self) -> Iterator[Spool]:
