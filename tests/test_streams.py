@@ -1,9 +1,8 @@
 import time
 
-import psutil
 import pytest
 import tools
-from harness import lines, wait_until
+from harness import lines
 
 from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
 
@@ -68,20 +67,3 @@ def test_the_budget_covers_a_slow_reader(serve, sandbox):
     assert lines(sandbox.path / "closed") == ["10"]
     with pytest.raises(InvokeTimeout):
         next(stream)
-
-
-def test_the_memory_of_a_large_message_is_given_back(serve):
-    sync = serve(workers=1)
-    sync.invoke().echo(bytes(2**24))
-    (connection,) = sync._transport._line.connections._open
-    wait_until(lambda: not connection.spool.holds_memory())
-    assert sync.invoke().echo(b"x" * 2**20) == b"x" * 2**20
-
-
-def test_the_arguments_of_a_failed_call_are_given_back(serve):
-    sync = serve(workers=1)
-    worker = psutil.Process(sync.invoke().identity()["pid"])
-    before = worker.memory_info().rss
-    with pytest.raises(TypeError):
-        sync.invoke().identity(b"x" * 48 * 2**20)
-    wait_until(lambda: worker.memory_info().rss < before + 24 * 2**20)

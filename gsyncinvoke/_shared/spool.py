@@ -49,10 +49,13 @@ class Spool:
 
     def load(self) -> Any:
         try:
-            # No lock is needed: an unread message is never released.
+            # No lock is needed: an unread message is never released. That does not hold for a
+            # forked child that resumes its parent's load, so an unpickler must not yield to a fork.
             size = os.fstat(self.fd).st_size
-            if (mapping := self._map(size)) is not None:
-                return pickle.loads(memoryview(mapping)[:size])
+            self._map(size)
+            # Never in a local, where a traceback would keep it and its descriptor.
+            if self._mapping is not None:
+                return pickle.loads(memoryview(self._mapping)[:size])
             with open(self.fd, "rb", closefd=False) as file:
                 file.seek(0)
                 return pickle.load(file)
@@ -81,7 +84,8 @@ class Spool:
 
     def _overwrite(self, pieces: list[Any], size: int) -> bool:
         # Before the lock: a mapping has a descriptor of its own, and closing an old one unlocks.
-        if (mapping := self._map(size)) is None:
+        self._map(size)
+        if (mapping := self._mapping) is None:
             return False
         with self._try_lock() as is_locked:
             status = os.fstat(self.fd)
@@ -92,14 +96,15 @@ class Spool:
                 mapping.write(piece)
         return True
 
-    def _map(self, size: int) -> mmap.mmap | None:
-        """None if the file is shorter, or there is no descriptor or address space to spare."""
-        if self._mapping is None or len(self._mapping) < size:
-            try:
+    def _map(self, size: int) -> None:
+        """Leaves no mapping if the file is shorter, or no descriptor or address space is free."""
+        if self._mapping is not None and len(self._mapping) >= size:
+            return
+        self.unmap()
+        # On macOS the spool is a real file, which Python flushes to the disk before it maps it.
+        if hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError, ValueError):
                 self._mapping = mmap.mmap(self.fd, size)
-            except (OSError, ValueError):
-                return None
-        return self._mapping
 
     @contextlib.contextmanager
     def _try_lock(self) -> Iterator[bool]:

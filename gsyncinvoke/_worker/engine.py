@@ -52,14 +52,12 @@ class Engine:
                     value.close()
                     raise ConfigError(f"{action!r} is async, so it never ran. Use a plain def.")
             except DeadlineReached as reached:
-                timeout = timed_out(action, reached.__traceback__)
-                value = self._recover(timeout, None)
+                # An error kept in a local would keep this frame, and so the arguments, in a cycle.
+                value = self._recover(timed_out(action, reached.__traceback__), None)
             except InvokeError as error:
                 value = self._recover(error, None)
             except Exception as error:
-                wrapper = InvokeError(describe_error(error), status=Status.CALLBACK)
-                wrapper.__cause__ = error
-                value = self._recover(wrapper, error)
+                value = self._recover(_wrap(error), error)
             else:
                 return value
         finally:
@@ -117,7 +115,14 @@ class Engine:
         except InvokeError as raised:
             if raised is not error or wrapped is None:
                 raise
+            error.__traceback__ = None
         raise wrapped
+
+
+def _wrap(error: Exception) -> InvokeError:
+    wrapper = InvokeError(describe_error(error), status=Status.CALLBACK)
+    wrapper.__cause__ = error
+    return wrapper
 
 
 def advance(steps: Steps) -> tuple[bool, Any]:

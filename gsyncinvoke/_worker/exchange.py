@@ -50,6 +50,8 @@ class Exchange:
 
     def failure(self, error: BaseException) -> tuple[int, codec.Payload]:
         packed = failures.pack(error, self._limit)
+        # Its frames hold the arguments in a cycle, and an idle worker collects no garbage.
+        error.__traceback__ = None
         return wire.FAILURE, codec.encode_result(packed, sys.maxsize, self.action)
 
     def _stream(self, steps: Steps, channel: wire.Channel, ticket: int) -> object:

@@ -1,7 +1,6 @@
 """The worker's loop: take a call, run it, free the row, wake the next caller."""
 
 import _socket
-import gc
 import os
 import sys
 from time import monotonic
@@ -229,9 +228,8 @@ class _Server:
 
 
 def _trim_heap() -> None:
-    """A failed call's traceback keeps its arguments in a cycle, and glibc keeps what is freed."""
+    """glibc keeps freed memory until it is asked."""
     import ctypes
 
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
