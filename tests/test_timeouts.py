@@ -9,6 +9,7 @@ import traceback
 import pytest
 import tools
 from harness import is_alive, lines, wait_for_death, wait_until
+from tools import BRIEF
 
 from gsyncinvoke import InvokeTimeout, PoolBusy, Status
 
@@ -167,12 +168,16 @@ def test_no_descendant_outlives_a_timeout(serve, sandbox, ending, mode):
     wait_for_death(*pids)
 
 
-def test_a_reset_spares_what_an_earlier_call_started(serve):
-    sync = serve(workers=1)
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_reset_spares_what_an_earlier_call_started(serve, sandbox, monkeypatch, delay):
+    # As on a busy machine, where a forked worker waits for its first turn.
+    late = f"import os, time\nos.register_at_fork(after_in_child=lambda: time.sleep({delay}))"
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.write("site/sitecustomize.py", late).parent))
+    sync = serve(workers=1, kill_after=1000)
     helper = sync.invoke().apply(lambda _: subprocess.Popen(["sleep", "600"]).pid)
     sync.invoke().sleep(0.1)
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.2).sleep(1000)
+        sync.invoke(BRIEF).sleep(1000)
     sync.invoke().echo(1)
     assert is_alive(helper)
 

@@ -3,11 +3,15 @@
 import contextlib
 import os
 import signal
+import sys
+import time
 
 import psutil
 
 # Each round finds what was forked during the last.
 _ROUNDS = 10
+# The kernel dates processes to a hundredth of a second.
+_CLOCK_TICK = 0.02
 
 
 def relatives(pid: int) -> set[psutil.Process]:
@@ -17,6 +21,17 @@ def relatives(pid: int) -> set[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             found.update(psutil.Process(ancestor).children(recursive=True))
     return found
+
+
+def relatives_since(pid: int, moment: float) -> set[psutil.Process]:
+    """Those that were started after a reading of the monotonic clock."""
+    since = _process_clock() - (time.monotonic() - moment) - _CLOCK_TICK
+    young = set()
+    for relative in relatives(pid):
+        with contextlib.suppress(psutil.Error):
+            if relative.create_time() >= since:
+                young.add(relative)
+    return young
 
 
 def kill(processes: set[psutil.Process]) -> None:
@@ -41,6 +56,13 @@ def kill_session(pid: int) -> None:
             return
         kill(left)
         killed |= left
+
+
+def _process_clock() -> float:
+    """Now, as `create_time` counts. On Linux that is up to a second behind the wall clock."""
+    if sys.platform == "linux":
+        return psutil.boot_time() + time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.time()
 
 
 def _session(leader: int) -> set[psutil.Process]:

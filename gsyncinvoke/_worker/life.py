@@ -19,15 +19,12 @@ from .engine import Engine
 from .post import Post
 
 STOP_TIMEOUT = 5.0
-# The kernel dates processes to a hundredth of a second.
-_CLOCK_TICK = 0.02
 
 
 class Life:
     engine: Engine
 
     def __init__(self, post: Post, table: Table, alarm: Alarm) -> None:
-        self._born = monotonic()
         self._process = psutil.Process()
         self._post = post
         self._table = table
@@ -68,12 +65,7 @@ class Life:
         self._table.hold(self._post.row, state, now, now + seconds)
 
     def kill_younger_than(self, moment: float) -> None:
-        since = self._process.create_time() + (moment - self._born) - _CLOCK_TICK
-        young = set()
-        for relative in family.relatives(os.getpid()):
-            with contextlib.suppress(psutil.Error):
-                if relative.create_time() >= since:
-                    young.add(relative)
+        young = family.relatives_since(os.getpid(), moment)
         family.kill(young)
         for relative in young:
             with contextlib.suppress(ChildProcessError):

@@ -4,6 +4,10 @@ import ctypes
 import os
 import time
 
+# Seconds for a budget, a lease or a start that is meant to run out. The work must begin before it
+# does, even on a machine that stalls. Whatever is not meant to run out gets far longer.
+BRIEF = 3
+
 
 def note(path, text):
     with open(os.path.join(os.environ["SANDBOX"], path), "a") as file:
