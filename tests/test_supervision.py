@@ -4,10 +4,12 @@ import os
 import resource
 import signal
 import sys
+import time
 
 import pytest
 import tools
 from harness import freeze, lines, wait_for_death, wait_until
+from tools import BRIEF
 
 import gsyncinvoke
 from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost
@@ -161,6 +163,26 @@ def test_the_log_says_what_happened_and_holds_no_argument(serve, sandbox, capfd)
     assert "in hold_the_gil" in log
     assert "secret" not in log
     assert [each.pid for each in sandbox.processes("gsyncinvoke: worker Kit 0")] == [pid]
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_the_kill_waits_for_a_slow_stack_but_not_for_ever(serve, capfd, answers):
+    def sluggish(_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGUSR2])
+        while signal.SIGUSR2 not in signal.sigpending():
+            time.sleep(0.005)
+        time.sleep(0.15 if answers else 1000)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+        time.sleep(1000)
+
+    sync = serve(workers=1, kill_after=0.2)
+    pid = sync.invoke().identity()["pid"]
+    with pytest.raises(InvokeTimeout):
+        sync.invoke(BRIEF).apply(sluggish)
+    wait_for_death(pid)
+    log = capfd.readouterr().err
+    assert f"(pid {pid}) is stuck in 'apply'" in log
+    assert ("in sluggish" in log) is answers
 
 
 def test_the_portable_tether_kills_the_group(sandbox):

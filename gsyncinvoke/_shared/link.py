@@ -59,6 +59,9 @@ class Inbox:
             else:
                 self.messages[kind] = value
 
+    def has_trace(self) -> bool:
+        return bool(self._trace)
+
     def take_trace(self) -> str:
         trace, self._trace = self._trace, b""
         return trace.decode(errors="replace").strip()

@@ -2,6 +2,7 @@
 
 import _socket
 import contextlib
+import math
 import os
 import signal
 import time
@@ -11,6 +12,10 @@ from select import POLLIN
 from .._shared import family, native
 from .._shared.link import Inbox, Link
 from . import birth
+
+# On a busy machine a child is slow to get its turn. Once it has begun its stack, it is quick.
+_TO_BEGIN_A_STACK = 1.0
+_TO_END_A_STACK = 0.05
 
 
 class Child:
@@ -23,6 +28,8 @@ class Child:
         self.exit_code: int | None = None
         self.frozen_since: float | None = None
         self.killed = False
+        # When the wait for the stack that was asked for ends.
+        self.stack_by = math.inf
 
     def signal(self, number: int) -> None:
         if self.exit_code is None:
@@ -31,6 +38,16 @@ class Child:
     def nudge(self) -> None:
         with contextlib.suppress(OSError):
             os.write(self.link, b"!")
+
+    def ask_for_stack(self) -> None:
+        self.inbox.take_trace()
+        self.signal(birth.DUMP_SIGNAL)
+        self.stack_by = time.monotonic() + _TO_BEGIN_A_STACK
+
+    def hear(self, data: bytes) -> None:
+        self.inbox.feed(data)
+        if self.stack_by != math.inf and self.inbox.has_trace():
+            self.stack_by = min(self.stack_by, time.monotonic() + _TO_END_A_STACK)
 
     def kill(self) -> None:
         if self.exit_code is None and not self.killed:
@@ -115,7 +132,7 @@ class Children:
         with contextlib.suppress(BlockingIOError):
             with contextlib.suppress(ConnectionError):
                 while data := os.read(child.link, 2**16):
-                    child.inbox.feed(data)
+                    child.hear(data)
             self._forget_link(child)
         if files := child.inbox.messages.pop("files", None):
             self._on_files(files, time.monotonic() - child.born)

@@ -9,13 +9,11 @@ from .._shared import discovery
 from .._shared.errors import ConfigError
 from .._shared.link import Link
 from .._shared.text import describe_exit
-from .birth import DUMP_SIGNAL
 from .children import Children
 from .spec import Plan, Spec
 
 # The bound on an import until it has made a pool, whose start_timeout then applies.
 _LONGEST_IMPORT = 300.0
-_DUMP = 0.1
 
 
 class Probe:
@@ -39,8 +37,8 @@ class Probe:
         bound = messages.get("bound", _LONGEST_IMPORT)
         if now > child.born + bound and not self._asked_for_stack:
             self._asked_for_stack = True
-            child.signal(DUMP_SIGNAL)
-        elif now > child.born + bound + _DUMP:
+            child.ask_for_stack()
+        elif now > max(child.born + bound, child.stack_by):
             child.kill()
             raise ConfigError(
                 f"Importing {self._names} took over {bound:g} s. Move slow work into "

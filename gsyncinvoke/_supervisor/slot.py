@@ -9,12 +9,9 @@ from .._shared.table import State, Table
 from .._shared.text import describe_exit
 from .._worker.post import Post
 from .._worker.serve import serve
-from .birth import DUMP_SIGNAL
 from .children import Child, Children
 from .policy import ENDLESS, Backoff, Grace
 
-# The time that a stuck worker gets to write its stack.
-_DUMP = 0.05
 # A debugger or a profiler stops a process for a moment.
 _SHORTEST_FREEZE = 1.0
 
@@ -34,8 +31,8 @@ class Slot:
         self._is_first = True
         self._calls_at_start = 0
         self._ready = False
-        # The missed time in the table, and when it was noticed.
-        self._condemned: tuple[float, float] | None = None
+        # The time in the table that the worker has missed.
+        self._condemned: float | None = None
         self._gone_by = math.inf
         self._verdict: str | None = None
         self.child: Child | None = None
@@ -131,16 +128,15 @@ class Slot:
         elif now < due:
             self._condemned = None
             return min(due, thaw_by, self._gone_by)
-        elif self._condemned is None or self._condemned[0] != due:
+        elif self._condemned != due:
             # From here on it takes no other call, so the kill cannot hit an innocent one.
             table.retire[row] = 1
             child.nudge()
-            child.inbox.take_trace()
-            child.signal(DUMP_SIGNAL)
-            self._condemned = (due, now)
-            return now + _DUMP
-        elif now < self._condemned[1] + _DUMP:
-            return self._condemned[1] + _DUMP
+            child.ask_for_stack()
+            self._condemned = due
+            return now
+        elif now < child.stack_by and child.frozen_since is None:
+            return min(child.stack_by, self._gone_by)
         else:
             self._kill(child, self._overrun(now))
         return math.inf
