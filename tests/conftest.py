@@ -11,9 +11,10 @@ import pytest
 from databases import MariaDB, PostgreSQL
 from harness import Gate, Sandbox, wait_until
 from hypothesis import settings
-from tasking import Shop
+from tasking import LEASE, Shop
 
 import gsyncinvoke
+from gsyncinvoke._caller import client
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -70,6 +71,12 @@ def serve(sandbox, gate, monkeypatch):
         gate.open()
 
 
+@pytest.fixture
+def wide_margin(monkeypatch):
+    """For tests of the worker's own answer to a timeout, which a busy machine would make late."""
+    monkeypatch.setattr(client, "MARGIN", client.MARGIN * 1000)
+
+
 def _is_full(sandbox):
     pools = sandbox.pools()
     return pools and all(
@@ -118,3 +125,9 @@ def make_shop(sandbox, gate, monkeypatch):
 @pytest.fixture
 def shop(make_shop, url):
     return make_shop(url)
+
+
+@pytest.fixture
+def leased_shop(make_shop, url):
+    """For tests that outwait a lease. Under any other, a stall must not change the owner."""
+    return make_shop(url, lease=LEASE)

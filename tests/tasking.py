@@ -8,14 +8,15 @@ from collections import Counter
 
 from databases import execute, make_engine
 from harness import CLI, lines, wait_until
+from tools import BRIEF
 
-LEASE = 2
+LEASE = BRIEF
 
 
 class Shop:
     def __init__(self, sandbox, url, monkeypatch, **settings):
         self.sandbox, self.url = sandbox, url
-        queue = json.dumps({"url": url, "lease": LEASE, **settings})
+        queue = json.dumps({"url": url, "lease": 1000, **settings})
         monkeypatch.setenv("QUEUE", queue)
         sandbox.env.update(QUEUE=queue, GSYNCINVOKE_APP="jobs")
         sys.modules.pop("jobs", None)

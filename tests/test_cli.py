@@ -216,7 +216,7 @@ def test_run_hands_the_task_back_when_its_output_closes(make_shop, sandbox):
 
 
 def test_ctrl_z_never_leaves_sqlite_locked(make_shop, sandbox):
-    shop = make_shop(lease=1000)
+    shop = make_shop()
     process = sandbox.start(*CLI, "tasks", "run", task_id := shop.submit("Pair", n=100_000))
     for _ in range(10):
         done = shop.tasks.get(task_id).success

@@ -5,11 +5,17 @@ import signal
 import pytest
 from harness import EXAMPLE, need, wait_until
 from selenium import webdriver
+from tools import BRIEF
 
 CHROMIUM_FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage"
 )
+
+GATED_REPORTS = """
+import tools
+Reports.build = lambda *args, real=Reports.build: tools.wait_at("gate") or real(*args)
+"""
 
 
 @pytest.fixture
@@ -21,6 +27,16 @@ def shop_dir(sandbox):
 @pytest.fixture
 def server(sandbox, shop_dir):
     return sandbox.gunicorn(app="app:app", config="gsyncinvoke.conf", cwd=shop_dir)
+
+
+@pytest.fixture
+def gated_server(request, shop_dir, gate):
+    """Its slow calls last until the gate opens, so that a slow browser cannot miss them."""
+    drivers, (script,) = shop_dir / "drivers.py", shop_dir.glob("static/*.js")
+    drivers.write_text(drivers.read_text() + GATED_REPORTS)
+    script.write_text(script.read_text().replace("&timeout=4`", "&timeout=60`"))
+    yield request.getfixturevalue("server")
+    gate.open()
 
 
 @pytest.fixture
@@ -46,8 +62,9 @@ def test_its_routes(server, sandbox, background):
     assert server.get("/users.csv").body.count(b"\n") == 5000
     assert b"GET /users/&lt;int:user_id&gt;" in server.get("/").body
     assert b'gsyncinvoke_up{pool="Reports"} 1.0' in server.get("/metrics").body
-    assert server.get("/slow", seconds=5, timeout=0.2).status == 504
+    assert server.get("/slow", seconds=60, timeout=BRIEF).status == 504
     assert server.get("/campaigns/9").status == 404
+    sandbox.wait_for_workers("idle", 5)
     for _ in range(4):
         background(server.get, "/slow", seconds=60, timeout=60)
     wait_until(lambda: any(pool["waiting"] for pool in sandbox.pools()))
@@ -56,23 +73,24 @@ def test_its_routes(server, sandbox, background):
     server.signal(signal.SIGINT)
 
 
-def test_its_page(browser, server):
+def test_its_page(browser, gated_server, gate):
     def element(name):
         return browser.find_element("id", name)
 
     def see(name, text, count=1):
         wait_until(lambda: element(name).text.count(text) >= count, f"{text!r} in #{name}")
 
-    browser.get(f"http://127.0.0.1:{server.port}/")
+    browser.get(f"http://127.0.0.1:{gated_server.port}/")
     element("lookup").find_element("tag name", "button").click()
     see("user", "Dara 3, user3@example.com")
     element("flood").click()
     see("workers", "busy", 3)
     see("ping", " ms")
     see("calls", "503")
+    gate.open()
     see("calls", "built in 3 s", 3)
     element("campaign").click()
     see("counts", "done: 1673 sent and 6 failed, of 1679")
     assert element("bar").get_property("position") == 1
     fetched = browser.execute_script("return performance.getEntries().map(each => each.name)")
-    assert all(f":{server.port}/" in name for name in fetched if "://" in name)
+    assert all(f":{gated_server.port}/" in name for name in fetched if "://" in name)

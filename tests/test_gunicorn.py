@@ -13,6 +13,7 @@ from concurrent.futures import wait
 import psutil
 import pytest
 from harness import APPS, ROOT, Server, lines, need, wait_until
+from tools import BRIEF
 
 ATTACH = "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'kit')\n"
 PATCH = "from gevent import monkey\nmonkey.patch_all()\n"
@@ -20,7 +21,7 @@ PATCH = "from gevent import monkey\nmonkey.patch_all()\n"
 
 def assert_works(server):
     assert server.value("echo", "é") == "é"
-    assert server.call("sleep", 1000, timeout=0.3)["error"] == "InvokeTimeout"
+    assert server.call("sleep", 1000, timeout=BRIEF)["error"] == "InvokeTimeout"
     assert server.call("crash")["error"] == "WorkerLost"
     assert server.value("echo", 2) == 2
 
@@ -215,31 +216,6 @@ def test_a_drivers_output_follows_the_log_through_a_rotation(sandbox, capture):
         log.rename(sandbox.path / word)
         server.signal(signal.SIGUSR1)
         wait_until(log.exists)
-
-
-def test_metrics_are_the_same_from_every_web_worker(sandbox, background):
-    server = sandbox.gunicorn("-w", "2")
-    assert_works(server)
-    server.get("/call/echo", args="[]", timeout=5)
-    wait_until(lambda: sum(worker["restarts"] for worker in sandbox.workers("idle")) == 1)
-    sandbox.wait_for_workers("idle", 2)
-    texts = {}
-    while len(texts) < 2:
-        for reply in [background(server.get, "/metrics") for _ in range(8)]:
-            texts[reply.result().json["pid"]] = reply.result().json["text"]
-    (text,) = set(texts.values())
-    for line in (
-        'calls_total{outcome="ok",pool="Kit"} 2.0',
-        'calls_total{outcome="error",pool="Kit"} 1.0',
-        'calls_total{outcome="timeout",pool="Kit"} 1.0',
-        'calls_total{outcome="lost",pool="Kit"} 1.0',
-        'run_seconds_bucket{le="0.25",pool="Kit"} 3.0',
-        'wait_seconds_count{pool="Kit"} 4.0',
-        'busy_workers{pool="Kit"} 0.0',
-        'waiting_callers{pool="Kit"} 0.0',
-        'restarts_total{pool="Kit"} 1.0',
-    ):
-        assert f"gsyncinvoke_{line}" in text
 
 
 def test_a_plain_pywsgi_server(sandbox):

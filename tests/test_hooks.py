@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from harness import lines, wait_until
+from tools import BRIEF
 
 from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status
 from gsyncinvoke.testing import inline
@@ -87,8 +88,9 @@ def test_hooks_surround_a_whole_stream(sync, hooks):
     assert hooks() == ["on_request", "work", "on_exception", "after_request"]
 
 
-def test_on_exception_can_answer_a_timeout(serve):
-    reply = serve("hooked").invoke(0.3).work(plan={"work": "hang", "on_exception": "answer"})
+def test_on_exception_can_answer_a_timeout(serve, wide_margin):
+    sync = serve("hooked", kill_after=1000)
+    reply = sync.invoke(BRIEF).work(plan={"work": "hang", "on_exception": "answer"})
     assert reply == ("InvokeTimeout", Status.TIMEOUT, "None")
 
 
@@ -103,8 +105,8 @@ def test_on_exception_can_answer_a_timeout(serve):
     ],
 )
 def test_a_hanging_hook_is_a_timeout(serve, plan):
-    sync = serve("hooked")
+    sync = serve("hooked", kill_after=0.3)
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.3).work(plan=plan)
+        sync.invoke(BRIEF).work(plan=plan)
     assert sync.invoke().work(plan={}) == "worked"
     wait_until(lambda: sync.worker_info()[0].timeouts == 1)

@@ -153,6 +153,7 @@ def test_other_web_workers_outlive_one_that_holds_and_waits(sandbox, gate, backg
 def test_a_server_outlives_its_supervisor_and_still_stops_cleanly(sandbox, victims):
     server = sandbox.gunicorn()
     old = server.value("identity")["pid"]
+    wait_until(lambda: sandbox.processes("gsyncinvoke: standby"))
     for name in victims:
         sandbox.processes(f"gsyncinvoke: {name}")[0].kill()
     wait_for_death(old)

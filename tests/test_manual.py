@@ -5,6 +5,12 @@ from harness import ROOT, Server
 from manual import write_code
 from test_real_drivers import DRIVER, SLOW
 
+# The driver sees 2 s of a 60 s budget, so the database's error never races the real deadline.
+HURRIED = """
+from gsyncinvoke import Request
+Request.remaining = lambda self, real=Request.remaining: real(self) - 58
+"""
+
 
 def test_it_builds_without_warnings(sandbox):
     result = sandbox.run("sphinx-build", "-W", "-q", ROOT / "docs", "html")
@@ -52,8 +58,8 @@ def test_its_statement_timeouts_stop_the_query_in_time(serve, sandbox, url):
         "mysql": ("MariaDB", "max_statement_time"),
     }[dialect]
     source = DRIVER.format(url=url, kill_after=1).replace("(Driver)", f"(bounded.{base})")
-    sandbox.write("real.py", f"import bounded\n{source}")
+    sandbox.write("real.py", f"import bounded\n{source}{HURRIED}")
     sync = serve("real")
     with pytest.raises(Exception, match=words):
-        sync.invoke(4).query(SLOW[dialect][1])
+        sync.invoke(60).query(SLOW[dialect][1])
     assert sync.worker_info()[0].timeouts == 0

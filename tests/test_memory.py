@@ -6,6 +6,7 @@ import os
 import psutil
 import pytest
 from harness import wait_until
+from tools import BRIEF
 
 from gsyncinvoke import InvokeError, SerializationError
 
@@ -26,7 +27,7 @@ def test_the_arguments_of_a_failed_call_are_given_back(serve, action):
     worker = psutil.Process(sync.invoke().pid())
     before = worker.memory_info().rss
     for hook in ("raise", "replace", "answer"):
-        method = getattr(sync.invoke(1 if action == "timeout" else 100), action)
+        method = getattr(sync.invoke(BRIEF if action == "timeout" else 100), action)
         with contextlib.suppress(InvokeError, ValueError, KeyError):
             list(method(b"x" * LARGE, hook=hook))
     assert sync.invoke().pid() == worker.pid

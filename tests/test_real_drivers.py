@@ -1,9 +1,11 @@
 import pytest
 from harness import wait_until
+from tools import BRIEF
 
 from gsyncinvoke import InvokeTimeout
 
 DRIVER = """
+import time
 import sqlalchemy
 from gsyncinvoke import Driver, SyncInvoker
 
@@ -14,7 +16,8 @@ class Database(Driver):
         args, kwargs = engine.dialect.create_connect_args(engine.url)
         self.db = engine.dialect.loaded_dbapi.connect(*args, **kwargs)
 
-    def query(self, sql):
+    def query(self, sql, with_left=float("inf")):
+        time.sleep(max(0, self.request.remaining() - with_left))
         cursor = self.db.cursor()
         cursor.execute(sql)
         return cursor.fetchone()[0]
@@ -34,8 +37,9 @@ def test_the_call_after_a_timeout_has_its_own_result(serve, sandbox, url, is_kil
     sandbox.write("real.py", DRIVER.format(url=url, kill_after=0.3 if is_killed else 100))
     sync = serve("real")
     pid = sync.worker_info()[0].pid
+    sql = SLOW[url.split(":")[0].split("+")[0]][is_killed]
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.2).query(SLOW[url.split(":")[0].split("+")[0]][is_killed])
+        sync.invoke(BRIEF).query(sql, with_left=BRIEF if is_killed else 0.2)
     assert [sync.invoke(60).query(f"SELECT {n}") for n in (41, 42)] == [41, 42]
     assert (sync.worker_info()[0].pid != pid) is is_killed
     wait_until(lambda: sync.worker_info()[0].timeouts == 1)

@@ -3,6 +3,7 @@ import time
 import pytest
 import tools
 from harness import lines
+from tools import BRIEF
 
 from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
 
@@ -52,7 +53,7 @@ def test_closing_or_dropping_frees_the_worker(serve, sandbox, taken, is_closed):
 )
 def test_a_failure_is_raised_from_the_iterator(serve, ending, error):
     sync = serve(workers=1, kill_after=0.2)
-    stream = sync.invoke(2).count(2, ending)
+    stream = sync.invoke(BRIEF if error is InvokeTimeout else 60).count(2, ending)
     assert (next(stream), next(stream)) == (0, 1)
     with pytest.raises(error):
         next(stream)
@@ -60,8 +61,8 @@ def test_a_failure_is_raised_from_the_iterator(serve, ending, error):
 
 
 def test_the_budget_covers_a_slow_reader(serve, sandbox):
-    sync = serve(workers=1)
-    stream = sync.invoke(0.5).count(10)
+    sync = serve(workers=1, kill_after=1000)
+    stream = sync.invoke(BRIEF).count(10)
     assert next(stream) == 0
     assert sync.invoke().echo(1) == 1
     assert lines(sandbox.path / "closed") == ["10"]

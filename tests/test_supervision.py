@@ -101,10 +101,10 @@ def test_a_message_that_has_been_read_does_not_count_against_max_memory(serve):
 
 
 def test_failed_starts_back_off_and_recover(serve, sandbox, capfd):
-    sync = serve(workers=1)
+    sync = serve(workers=1, kill_after=1000)
     broken = sandbox.write("broken", "")
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.1).sleep(1000)
+        sync.invoke(BRIEF).sleep(1000)
     wait_until(lambda: len(lines(sandbox.path / "starts")) >= 6)
     times = list(map(float, lines(sandbox.path / "starts")))[1:6]
     pauses = [after - before for before, after in itertools.pairwise(times)]
@@ -117,7 +117,7 @@ def test_failed_starts_back_off_and_recover(serve, sandbox, capfd):
 def test_start_timeout_says_where_the_start_was(serve, sandbox):
     sandbox.write("slow-start", "")
     with pytest.raises(ConfigError, match=r"(?s)start_timeout.*in on_worker_start"):
-        serve(start_timeout=1)
+        serve(start_timeout=BRIEF)
 
 
 @pytest.mark.parametrize(
@@ -147,12 +147,12 @@ def test_a_module_that_cannot_be_served_says_why(sandbox, source, words):
 
 
 def test_the_log_says_what_happened_and_holds_no_argument(serve, sandbox, capfd):
-    sync = serve(workers=1, kill_after=0.2)
+    sync = serve(workers=1, kill_after=BRIEF)
     pids = []
     for action, args in (("sleep", (1000, "secret")), ("crash", ("secret",)), ("hang", ())):
         pids.append(sync.invoke().identity()["pid"])
         with pytest.raises(gsyncinvoke.InvokeError):
-            getattr(sync.invoke(0.5), action)(*args)
+            getattr(sync.invoke(BRIEF), action)(*args)
     pid = sync.invoke().identity()["pid"]
     log = capfd.readouterr().err
     assert f"Pool 'Kit' worker 0 (pid {pids[0]}) started" in log

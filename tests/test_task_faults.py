@@ -30,7 +30,8 @@ def kill_at_once(processes):
     wait_for_death(*(process.pid for process in processes))
 
 
-def test_racers_leave_one_owner_through_a_long_item(shop, sandbox, gate):
+def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
+    shop = leased_shop
     for _ in range(4):
         shop.dispatcher()
     task_id = shop.submit("Pair", n=100, wait=[50])
@@ -62,20 +63,24 @@ def test_a_kill_at_item_600_repeats_nothing(make_shop, url, sandbox, gate, victi
     assert shop.runs(task_id) == Counter(range(1000))
 
 
-def test_kills_at_any_moment_repeat_nothing(shop, sandbox):
-    task_id = shop.submit("Pair", n=1500, seconds=0.002)
+def test_kills_at_any_moment_repeat_nothing(shop):
+    def let_it_work():
+        mark = shop.tasks.get(task_id).success + 300
+        wait_until(lambda: shop.tasks.get(task_id).success > mark)
+
+    # More than it can finish, however slowly this test keeps up.
+    task_id = shop.submit("Pair", n=50_000, seconds=0.002)
     shop.dispatcher()
-    for mark in (100, 400, 700):
-        wait_until(lambda mark=mark: shop.tasks.get(task_id).success > mark)
+    for _ in range(3):
+        let_it_work()
         kill_at_once([shop.runner()])
-        done = shop.tasks.get(task_id).success
-        wait_until(lambda done=done: shop.tasks.get(task_id).success > done)
-    info, runs = shop.wait_for(task_id), shop.runs(task_id)
+    let_it_work()
+    shop.tasks.pause(task_id)
+    info, runs = shop.wait_for(task_id, "paused"), shop.runs(task_id)
     in_doubt = {each.item for each in shop.tasks.failures(task_id) if each.in_doubt}
-    assert (info.success + info.fail, info.fail) == (1500, len(in_doubt))
-    assert len(in_doubt) <= 6
+    assert info.fail == len(in_doubt) <= 6
     assert set(runs.values()) == {1}
-    assert set(runs) | in_doubt == set(range(1500))
+    assert set(runs) | in_doubt == set(range(info.success + info.fail))
 
 
 def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
@@ -101,7 +106,8 @@ def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate)
     shop.assert_each_ran_once(task_id, 6000)
 
 
-def test_a_frozen_owner_is_replaced_and_then_stops(shop, gate):
+def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
+    shop = leased_shop
     task_id = shop.submit(n=20, wait=[5])
     first = shop.dispatcher()
     gate.wait_for()
@@ -132,7 +138,8 @@ if os.environ.get("FREEZE"):
 """
 
 
-def test_an_owner_frozen_in_a_transaction_loses_its_lock(shop, sandbox):
+def test_an_owner_frozen_in_a_transaction_loses_its_lock(leased_shop, sandbox):
+    shop = leased_shop
     sandbox.write("site/sitecustomize.py", FREEZE_IN_A_WRITE)
     task_id = shop.submit(n=10, false=[3])
     path = f"{sandbox.path}/site:{sandbox.env['PYTHONPATH']}"
@@ -142,7 +149,8 @@ def test_an_owner_frozen_in_a_transaction_loses_its_lock(shop, sandbox):
     assert (info.success, shop.runs(task_id)) == (9, Counter(range(10)))
 
 
-def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(shop, gate):
+def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(leased_shop, gate):
+    shop = leased_shop
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
     for _ in range(2):
         shop.dispatcher()
@@ -155,7 +163,8 @@ def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(shop, gate):
 
 
 @pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
-def test_bookkeeping_waits_out_a_restart(shop, database, gate):
+def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
+    shop = leased_shop
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
     dispatchers = [shop.dispatcher() for _ in range(2)]
     gate.wait_for(2)
@@ -224,7 +233,8 @@ def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
 
 
 @pytest.mark.parametrize("offset", ["+10m", "-10m"])
-def test_a_wrong_clock_neither_steals_nor_delays(shop, sandbox, gate, offset):
+def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, offset):
+    shop = leased_shop
     library = need(glob.glob("/usr/lib/*/faketime/libfaketime.so.1"), "apt-get install faketime")
     task_id = shop.submit(n=10, wait=[5])
     shop.dispatcher()
@@ -250,7 +260,7 @@ def test_a_cancelled_task_whose_owner_died_is_still_accounted_for(shop, gate):
 
 
 def test_nothing_outlives_its_dispatcher_while_the_database_is_locked(make_shop, sandbox, gate):
-    shop = make_shop()
+    shop = make_shop(lease=LEASE)
     shop.submit(n=10, wait=[5])
     server = shop.dispatcher()
     gate.wait_for()

@@ -140,8 +140,7 @@ def test_any_text_is_stored_whole_and_shown_as_text(shop):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_term_or_hup_leaves_nothing_in_doubt(make_shop, url, sandbox, gate, number):
-    shop = make_shop(url, lease=1000)
+def test_term_or_hup_leaves_nothing_in_doubt(shop, sandbox, gate, number):
     sandbox.write("conf.py", "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'kit', 'jobs')")
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
     server = sandbox.gunicorn(config="conf.py")
@@ -237,7 +236,7 @@ class KeepsTheLock(One):
 @jobs.tasks.register
 class CallsAPool(One):
     def do(self, item):
-        kit.sync.invoke(0.2).sleep(1000)
+        kit.sync.invoke(tools.BRIEF).sleep(1000)
 
 @jobs.tasks.register
 class NeverRuns(One):

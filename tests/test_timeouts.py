@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 import traceback
+from collections import Counter
 
 import pytest
 import tools
@@ -14,9 +15,9 @@ from tools import BRIEF
 from gsyncinvoke import InvokeTimeout, PoolBusy, Status
 
 
-def test_a_timeout_shows_where_the_call_was(serve):
+def test_a_timeout_shows_where_the_call_was(serve, wide_margin):
     with pytest.raises(InvokeTimeout) as caught:
-        serve().invoke(0.3).sleep(1000)
+        serve(kill_after=1000).invoke(BRIEF).sleep(1000)
     assert isinstance(caught.value, TimeoutError)
     assert caught.value.status is Status.TIMEOUT
     assert "sleep" in [frame.name for frame in traceback.extract_tb(caught.tb)]
@@ -27,10 +28,10 @@ def test_a_timeout_shows_where_the_call_was(serve):
     [("reset", True, False), ("restart", False, False), ("keep", True, True)],
 )
 def test_after_timeout(serve, sandbox, mode, same_process, same_driver):
-    sync = serve(workers=1, after_timeout=mode)
+    sync = serve(workers=1, after_timeout=mode, kill_after=1000)
     before = sync.invoke().identity()
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.2).sleep(1000)
+        sync.invoke(BRIEF).sleep(1000)
     after = sync.invoke().identity()
     assert (before["pid"] == after["pid"]) is same_process
     assert (before["driver"] == after["driver"]) is same_driver
@@ -45,7 +46,7 @@ def test_a_late_reply_reaches_nobody(serve, gate, sandbox):
 
     sync = serve(workers=1, kill_after=100, after_timeout="keep")
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.2).apply(late)
+        sync.invoke(BRIEF).apply(late)
     assert sync.worker_info()[0].state == "busy"
     gate.open()
     assert [sync.invoke().echo(token) for token in range(100)] == list(range(100))
@@ -53,15 +54,20 @@ def test_a_late_reply_reaches_nobody(serve, gate, sandbox):
 
 
 def test_run_times_across_the_deadline_have_one_outcome_each(serve):
-    sync, outcomes = serve(workers=1, after_timeout="keep"), set()
-    for step in [0, *range(150, 251), 10000]:
+    sync = serve(workers=1, after_timeout="keep", kill_after=1000)
+    budget, outcomes = 0.02, Counter()
+    # The budget hunts for the run time, so that the two keep crossing on a machine of any speed.
+    while min(outcomes["value"], outcomes["timeout"]) < 50:
+        step = outcomes.total() + 1
+        assert step < 2000, outcomes
         try:
-            assert sync.invoke(0.02).sleep(step / 10000, step) == step
-            outcomes.add("value")
+            assert sync.invoke(budget).sleep(0.02, step) == step
+            outcomes["value"] += 1
+            budget /= 1.01
         except InvokeTimeout:
-            outcomes.add("timeout")
+            outcomes["timeout"] += 1
+            budget *= 1.01
         assert sync.invoke().sleep(0.002, -step) == -step
-    assert outcomes == {"value", "timeout"}
     assert sync.worker_info()[0].restarts == 0
 
 
@@ -94,11 +100,11 @@ def _defeat(how):
     ],
 )
 def test_the_deadline_holds_whatever_the_method_does(serve, method, is_killed):
-    sync = serve(workers=1, kill_after=0.5)
+    sync = serve(workers=1, kill_after=0.5 if is_killed else 1000)
     pid = sync.invoke().identity()["pid"]
     for _ in range(2):
         with pytest.raises(InvokeTimeout) as caught:
-            sync.invoke(0.2).apply(method)
+            sync.invoke(BRIEF).apply(method)
         assert not isinstance(caught.value, PoolBusy)
         assert (sync.invoke().identity()["pid"] != pid) is is_killed
     assert is_alive(pid) is not is_killed
@@ -113,7 +119,7 @@ def test_a_call_cannot_disarm_the_next_ones_alarm(serve):
     sync = serve(workers=1, kill_after=1000)
     sync.invoke().apply(disarm)
     with pytest.raises(InvokeTimeout):
-        sync.invoke(0.2).sleep(1000)
+        sync.invoke(BRIEF).sleep(1000)
     assert sync.invoke().echo(1) == 1
 
 
@@ -124,7 +130,7 @@ def test_a_swallowed_alarm_is_still_a_timeout(serve):
         return "fine"
 
     with pytest.raises(InvokeTimeout):
-        serve().invoke(0.2).apply(swallow)
+        serve().invoke(BRIEF).apply(swallow)
 
 
 def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, background):
@@ -143,7 +149,7 @@ def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, backg
     sync = serve(workers=1)
     with socket.create_server(address, family=socket.AF_UNIX) as vendor:
         with pytest.raises(InvokeTimeout):
-            sync.invoke(0.3).apply(ask(b"first"))
+            sync.invoke(BRIEF).apply(ask(b"first"))
         with vendor.accept()[0] as first, contextlib.suppress(BrokenPipeError):
             first.sendall(first.recv(100))
         call = background(sync.invoke().apply, ask(b"second"))
@@ -162,7 +168,7 @@ def test_no_descendant_outlives_a_timeout(serve, sandbox, ending, mode):
         ending()
 
     with pytest.raises(InvokeTimeout):
-        serve(kill_after=0.2, after_timeout=mode).invoke(1).apply(spawn)
+        serve(kill_after=0.2, after_timeout=mode).invoke(BRIEF).apply(spawn)
     pids = list(map(int, lines(sandbox.path / "pids")))
     assert len(pids) == 3
     wait_for_death(*pids)
@@ -184,7 +190,7 @@ def test_a_reset_spares_what_an_earlier_call_started(serve, sandbox, monkeypatch
 
 def test_a_stuck_worker_delays_no_other_call(serve, background):
     sync = serve(kill_after=1000)
-    stuck = background(sync.invoke(0.2).hang)
+    stuck = background(sync.invoke(BRIEF).hang)
     assert isinstance(stuck.exception(), InvokeTimeout)
     assert [sync.invoke().echo(n) for n in range(50)] == list(range(50))
     (busy,) = wait_until(lambda: [each for each in sync.worker_info() if each.state == "busy"])
@@ -199,7 +205,7 @@ def test_an_alarm_on_a_line_with_no_number_resets_the_driver(serve):
                 if number < 0:
                     print(number)
 
-    sync = serve(workers=1)
+    sync = serve(workers=1, kill_after=1000)
     for _ in range(5):
         with pytest.raises(InvokeTimeout):
             sync.invoke(0.1).apply(spin)

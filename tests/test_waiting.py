@@ -3,11 +3,13 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import pytest
 from harness import freeze, lines, wait_until
+from tools import BRIEF
 
-from gsyncinvoke import InvokeTimeout, PoolBusy
+from gsyncinvoke import PoolBusy
 
 
 def test_threads_are_served_in_order_of_arrival(serve, sandbox, gate, background):
@@ -30,11 +32,15 @@ def _caller(sandbox, code):
 
 
 def test_processes_are_served_in_order_of_arrival(serve, sandbox, gate, background):
-    held = background(serve(workers=1).invoke(60).hold, gate.path)
+    # A process that is slow to take its turn is passed over. Here none is to count as slow.
+    sync = serve(workers=1)
+    sync.invoke().apply(lambda _: setattr(sys.modules["gsyncinvoke._worker.serve"], "_GRACE", 1000))
+    patient = "from gsyncinvoke._caller import line\nline._TICK = 1000\n"
+    held = background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     callers = []
     for number in range(4):
-        callers.append(_caller(sandbox, f"sync.invoke(60).record({number})"))
+        callers.append(_caller(sandbox, f"{patient}sync.invoke(60).record({number})"))
         sandbox.wait_for_waiting(number + 1)
     gate.open()
     assert [held.result(), *(caller.wait() for caller in callers)] == [None, 0, 0, 0, 0]
@@ -65,16 +71,24 @@ def test_max_waiting(serve, sandbox, gate, background, limit):
     assert [call.result() for call in calls] == [1] * (limit + 1)
 
 
-def test_under_a_backlog_no_call_starts_too_late_to_finish(serve, sandbox, background):
+def test_under_a_backlog_no_call_starts_too_late_to_finish(serve, sandbox, gate, background):
     sync = serve(workers=1)
-    sync.invoke().sleep(0.4)
-    calls = [background(sync.invoke(1.1).sleep, 0.4) for _ in range(8)]
-    errors = [type(call.exception()) for call in calls]
-    assert set(errors) == {type(None), PoolBusy}
+    sync.invoke().sleep(BRIEF)
+    background(sync.invoke(60).hold, gate.path)
+    gate.wait_for()
+    hopeless = [background(sync.invoke(2 * BRIEF).sleep, BRIEF) for _ in range(3)]
+    sandbox.wait_for_waiting(3)
+    hopeful = background(sync.invoke(60).sleep, 0, "ran")
+    sandbox.wait_for_waiting(4)
+    too_late = time.monotonic() + BRIEF
+    wait_until(lambda: time.monotonic() > too_late)
+    gate.open()
+    for call in hopeless:
+        with pytest.raises(PoolBusy, match="too few for 'sleep'"):
+            call.result()
+    assert hopeful.result() == "ran"
     # With an idle worker, even a hopeless call is started.
-    with pytest.raises(InvokeTimeout) as caught:
-        sync.invoke(0.2).sleep(0.4)
-    assert not isinstance(caught.value, PoolBusy)
+    assert sync.invoke(1.2 * BRIEF).sleep(0, "ran") == "ran"
 
 
 CANCELLED = """

@@ -39,4 +39,4 @@ class Failing(Driver):
         raise ValueError("no")
 
 
-sync = SyncInvoker(Failing, workers=1, after_timeout="keep")
+sync = SyncInvoker(Failing, workers=1, after_timeout="keep", kill_after=1000)

@@ -52,4 +52,4 @@ class Hooked(Driver):
         self._hook("work")
 
 
-sync = SyncInvoker(Hooked, workers=1, kill_after=0.3, **json.loads(os.environ.get("POOL", "{}")))
+sync = SyncInvoker(Hooked, workers=1, **json.loads(os.environ.get("POOL", "{}")))

@@ -59,7 +59,7 @@ class Pair(Count):
 
 @tasks.register
 class Hasty(Count):
-    item_timeout = 1.0
+    item_timeout = tools.BRIEF
 
 
 @tasks.register

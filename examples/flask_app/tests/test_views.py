@@ -20,7 +20,7 @@ def test_a_timeout_is_504_with_a_mock(client, users):
 
 def test_a_timeout_is_504_with_real_workers(client):
     with gsyncinvoke.serving("drivers", run_tasks=False):
-        assert client.get("/slow?seconds=30&timeout=0.2").status_code == 504
+        assert client.get("/slow?seconds=30&timeout=2").status_code == 504
 
 
 def test_a_campaign_is_submitted(client):

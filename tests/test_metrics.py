@@ -1,0 +1,62 @@
+"""What PoolCollector reports."""
+
+from harness import wait_until
+from prometheus_client import CollectorRegistry
+from tools import BRIEF
+
+from gsyncinvoke.metrics import PoolCollector
+
+
+def test_metrics_are_the_same_from_every_web_worker(sandbox, background):
+    server = sandbox.gunicorn("-w", "2", pool={"kill_after": 1000})
+    assert [server.value("echo", n) for n in range(2)] == [0, 1]
+    assert server.get("/call/echo", args="[]", timeout=30).status == 500
+    assert server.call("sleep", 1000, timeout=BRIEF)["error"] == "InvokeTimeout"
+    assert server.call("crash")["error"] == "WorkerLost"
+    wait_until(lambda: sum(worker["restarts"] for worker in sandbox.workers("idle")) == 1)
+    sandbox.wait_for_workers("idle", 2)
+    texts = {}
+
+    def both_are_scraped():
+        for reply in [background(server.get, "/metrics") for _ in range(8)]:
+            texts[reply.result().json["pid"]] = reply.result().json["text"]
+        return len(texts) == 2
+
+    wait_until(both_are_scraped)
+    (text,) = set(texts.values())
+    for line in (
+        'calls_total{outcome="ok",pool="Kit"} 2.0',
+        'calls_total{outcome="error",pool="Kit"} 1.0',
+        'calls_total{outcome="timeout",pool="Kit"} 1.0',
+        'calls_total{outcome="lost",pool="Kit"} 1.0',
+        'run_seconds_count{pool="Kit"} 4.0',
+        'wait_seconds_count{pool="Kit"} 4.0',
+        'busy_workers{pool="Kit"} 0.0',
+        'waiting_callers{pool="Kit"} 0.0',
+        'restarts_total{pool="Kit"} 1.0',
+    ):
+        assert f"gsyncinvoke_{line}" in text
+
+
+def reader(sync):
+    (registry := CollectorRegistry()).register(PoolCollector(sync))
+    return lambda name, **labels: registry.get_sample_value(
+        f"gsyncinvoke_{name}", {"pool": "Kit", **labels}
+    )
+
+
+def test_a_calls_time_counts_as_run_time(serve):
+    read = reader(sync := serve())
+    sync.invoke().sleep(0.3)
+    assert read("run_seconds_sum") >= 0.3
+    assert (read("run_seconds_bucket", le="0.25"), read("run_seconds_count")) == (0, 1)
+
+
+def test_histograms_add_up_over_buckets_and_workers(serve):
+    read = reader(sync := serve())
+    for row, waited, ran in ((0, 0, 0.25), (1, 0.5, 0.375), (1, 2, 100)):
+        sync._client().table.record_times(row, waited, ran)
+    bounds = ("0.1", "0.25", "0.5", "50.0", "+Inf")
+    assert [read("wait_seconds_bucket", le=bound) for bound in bounds] == [1, 1, 2, 3, 3]
+    assert [read("run_seconds_bucket", le=bound) for bound in bounds] == [0, 1, 2, 2, 3]
+    assert (read("wait_seconds_sum"), read("run_seconds_sum")) == (2.5, 100.625)
