@@ -72,6 +72,14 @@ def serve(sandbox, gate, monkeypatch):
 
 
 @pytest.fixture
+def prelude(sandbox, monkeypatch):
+    """Runs some code first in the supervisor, from which the workers are forked."""
+    site = sandbox.path / "site"
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    return lambda code: sandbox.write(site / "sitecustomize.py", code)
+
+
+@pytest.fixture
 def wide_margin(monkeypatch):
     """For tests of the worker's own answer to a timeout, which a busy machine would make late."""
     monkeypatch.setattr(client, "MARGIN", client.MARGIN * 1000)

@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 import sys
-import time
 
 import pytest
 import tools
@@ -165,24 +164,48 @@ def test_the_log_says_what_happened_and_holds_no_argument(serve, sandbox, capfd)
     assert [each.pid for each in sandbox.processes("gsyncinvoke: worker Kit 0")] == [pid]
 
 
-@pytest.mark.parametrize("answers", [True, False])
-def test_the_kill_waits_for_a_slow_stack_but_not_for_ever(serve, capfd, answers):
-    def sluggish(_):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGUSR2])
-        while signal.SIGUSR2 not in signal.sigpending():
-            time.sleep(0.005)
-        time.sleep(0.15 if answers else 1000)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-        time.sleep(1000)
+ENDLESS_WAIT = "from gsyncinvoke._supervisor import children\nchildren._LONGEST_STACK = 1000"
 
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_the_kill_follows_a_slow_stack_or_a_silence(serve, prelude, capfd, answers):
+    prelude(ENDLESS_WAIT if answers else "")
     sync = serve(workers=1, kill_after=0.2)
     pid = sync.invoke().identity()["pid"]
     with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).apply(sluggish)
+        sync.invoke(BRIEF).apply(lambda _: tools.hang_and_delay_the_stack(0.3 if answers else 1000))
     wait_for_death(pid)
     log = capfd.readouterr().err
     assert f"(pid {pid}) is stuck in 'apply'" in log
-    assert ("in sluggish" in log) is answers
+    assert ("in hang_and_delay_the_stack" in log) is answers
+
+
+def test_a_slow_stack_of_an_import_is_awaited(sandbox, prelude):
+    prelude(ENDLESS_WAIT)
+    sandbox.write(
+        "slow.py",
+        "import gsyncinvoke, tools\ngsyncinvoke.SyncInvoker(start_timeout=tools.BRIEF)\n"
+        "tools.hang_and_delay_the_stack(1)",
+    )
+    with pytest.raises(ConfigError, match=r"(?s)took over.*slow\.py"), gsyncinvoke.serving("slow"):
+        pass
+
+
+ENDS_WHEN_ASKED_FOR_ITS_STACK = """
+import signal, tools
+from gsyncinvoke import Driver, SyncInvoker
+class Late(Driver):
+    def on_worker_start(self, worker):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        signal.sigwait([signal.SIGUSR2])
+sync = SyncInvoker(Late, workers=1, start_timeout=tools.BRIEF)
+"""
+
+
+def test_a_start_that_ends_just_too_late_has_failed(sandbox):
+    sandbox.write("late.py", ENDS_WHEN_ASKED_FOR_ITS_STACK)
+    with pytest.raises(ConfigError, match="start_timeout"), gsyncinvoke.serving("late"):
+        pass
 
 
 def test_the_portable_tether_kills_the_group(sandbox):

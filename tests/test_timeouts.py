@@ -175,10 +175,9 @@ def test_no_descendant_outlives_a_timeout(serve, sandbox, ending, mode):
 
 
 @pytest.mark.parametrize("delay", [0, 1])
-def test_a_reset_spares_what_an_earlier_call_started(serve, sandbox, monkeypatch, delay):
+def test_a_reset_spares_what_an_earlier_call_started(serve, prelude, delay):
     # As on a busy machine, where a forked worker waits for its first turn.
-    late = f"import os, time\nos.register_at_fork(after_in_child=lambda: time.sleep({delay}))"
-    monkeypatch.setenv("PYTHONPATH", str(sandbox.write("site/sitecustomize.py", late).parent))
+    prelude(f"import os, time\nos.register_at_fork(after_in_child=lambda: time.sleep({delay}))")
     sync = serve(workers=1, kill_after=1000)
     helper = sync.invoke().apply(lambda _: subprocess.Popen(["sleep", "600"]).pid)
     sync.invoke().sleep(0.1)

@@ -59,8 +59,8 @@ class Inbox:
             else:
                 self.messages[kind] = value
 
-    def has_trace(self) -> bool:
-        return bool(self._trace)
+    def trace_has(self, text: str) -> bool:
+        return text.encode() in self._trace
 
     def take_trace(self) -> str:
         trace, self._trace = self._trace, b""

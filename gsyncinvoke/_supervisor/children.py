@@ -13,9 +13,10 @@ from .._shared import family, native
 from .._shared.link import Inbox, Link
 from . import birth
 
-# On a busy machine a child is slow to get its turn. Once it has begun its stack, it is quick.
-_TO_BEGIN_A_STACK = 1.0
-_TO_END_A_STACK = 0.05
+# Seconds. On a busy machine, a child may be slow to write its stack and pause in the middle.
+_LONGEST_STACK = 1.0
+# A stack ends with the main thread's first frame, unless it is in a greenlet or 100 frames deep.
+_FIRST_FRAME = 'File "<string>", line 1 in <module>'
 
 
 class Child:
@@ -28,8 +29,7 @@ class Child:
         self.exit_code: int | None = None
         self.frozen_since: float | None = None
         self.killed = False
-        # When the wait for the stack that was asked for ends.
-        self.stack_by = math.inf
+        self._stack_by = math.inf
 
     def signal(self, number: int) -> None:
         if self.exit_code is None:
@@ -42,12 +42,14 @@ class Child:
     def ask_for_stack(self) -> None:
         self.inbox.take_trace()
         self.signal(birth.DUMP_SIGNAL)
-        self.stack_by = time.monotonic() + _TO_BEGIN_A_STACK
+        self._stack_by = time.monotonic() + _LONGEST_STACK
 
-    def hear(self, data: bytes) -> None:
-        self.inbox.feed(data)
-        if self.stack_by != math.inf and self.inbox.has_trace():
-            self.stack_by = min(self.stack_by, time.monotonic() + _TO_END_A_STACK)
+    @property
+    def stack_by(self) -> float:
+        """Until when the stack that was asked for is worth waiting for."""
+        if self.frozen_since is not None or self.inbox.trace_has(_FIRST_FRAME):
+            return -math.inf
+        return self._stack_by
 
     def kill(self) -> None:
         if self.exit_code is None and not self.killed:
@@ -57,7 +59,7 @@ class Child:
     def last_words(self) -> str:
         """Its traceback or faulthandler's trace, for the end of a log record."""
         lines = self.inbox.take_trace().splitlines()
-        ours = (f'File "{birth.PACKAGE}', 'File "<string>", line 1 in <module>')
+        ours = (f'File "{birth.PACKAGE}', _FIRST_FRAME)
         trace = "\n".join(line for line in lines if not line.strip().startswith(ours))
         return "".join(f"\n{part}" for part in (self.inbox.messages.get("failed"), trace) if part)
 
@@ -132,7 +134,7 @@ class Children:
         with contextlib.suppress(BlockingIOError):
             with contextlib.suppress(ConnectionError):
                 while data := os.read(child.link, 2**16):
-                    child.hear(data)
+                    child.inbox.feed(data)
             self._forget_link(child)
         if files := child.inbox.messages.pop("files", None):
             self._on_files(files, time.monotonic() - child.born)

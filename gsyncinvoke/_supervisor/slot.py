@@ -105,7 +105,7 @@ class Slot:
         self._is_first = False
 
     def _note_ready(self, child: Child) -> None:
-        if not self._ready and "ready" in child.inbox.messages:
+        if not self._ready and self._verdict is None and "ready" in child.inbox.messages:
             self._ready, self.failure = True, None
             level = log.debug if self._post.factory else log.info
             level("%s started", self._post.label(child.pid))
@@ -132,10 +132,13 @@ class Slot:
             # From here on it takes no other call, so the kill cannot hit an innocent one.
             table.retire[row] = 1
             child.nudge()
+            if not self._ready and table.state[row] == State.STARTING:
+                # This start has failed, even if it ends before the kill.
+                self._verdict = f"{self._post.label(child.pid)} {self._overrun(now)}"
             child.ask_for_stack()
             self._condemned = due
             return now
-        elif now < child.stack_by and child.frozen_since is None:
+        elif now < child.stack_by:
             return min(child.stack_by, self._gone_by)
         else:
             self._kill(child, self._overrun(now))
