@@ -5,11 +5,16 @@ from harness import ROOT, Server
 from manual import write_code
 from test_real_drivers import DRIVER, SLOW
 
-# The driver sees 2 s of a 60 s budget, so the database's error never races the real deadline.
-HURRIED = """
-from gsyncinvoke import Request
-Request.remaining = lambda self, real=Request.remaining: real(self) - 58
+# The driver's clock starts at 2 s and loses 10 ms at each look, whatever the machine's speed.
+SCRIPTED_CLOCK = """
+import gsyncinvoke, itertools
+looks = itertools.count()
+gsyncinvoke.Request.remaining = Database.left = lambda _: max(0, 2 - next(looks) / 100)
 """
+LIMIT_IN_MS = {
+    "postgresql": "SELECT setting::int FROM pg_settings WHERE name = 'statement_timeout'",
+    "mysql": "SELECT round(@@max_statement_time * 1000)",
+}
 
 
 def test_it_builds_without_warnings(sandbox):
@@ -58,8 +63,10 @@ def test_its_statement_timeouts_stop_the_query_in_time(serve, sandbox, url):
         "mysql": ("MariaDB", "max_statement_time"),
     }[dialect]
     source = DRIVER.format(url=url, kill_after=1).replace("(Driver)", f"(bounded.{base})")
-    sandbox.write("real.py", f"import bounded\n{source}{HURRIED}")
+    sandbox.write("real.py", f"import bounded\n{source}{SCRIPTED_CLOCK}")
     sync = serve("real")
+    if dialect in LIMIT_IN_MS:
+        assert sync.invoke().query(LIMIT_IN_MS[dialect]) == 1800
     with pytest.raises(Exception, match=words):
         sync.invoke(60).query(SLOW[dialect][1])
-    assert sync.worker_info()[0].timeouts == 0
+    assert sync.invoke().left() > 0
