@@ -45,6 +45,10 @@ class Child:
         self._stack_by = time.monotonic() + _LONGEST_STACK
 
     @property
+    def was_asked_for_stack(self) -> bool:
+        return self._stack_by != math.inf
+
+    @property
     def stack_by(self) -> float:
         """Until when the stack that was asked for is worth waiting for."""
         if self.frozen_since is not None or self.inbox.trace_has(_FIRST_FRAME):

@@ -19,7 +19,6 @@ _LONGEST_IMPORT = 300.0
 class Probe:
     def __init__(self, spec: Spec, children: Children) -> None:
         self._names = ", ".join(spec.modules)
-        self._asked_for_stack = False
         self.child = children.fork("gsyncinvoke: probe", partial(_report, spec))
 
     def result(self, now: float) -> Plan | None:
@@ -35,10 +34,11 @@ class Probe:
             how = describe_exit(child.exit_code)
             raise ConfigError(f"The process that imported {self._names} {how}{child.last_words()}")
         bound = messages.get("bound", _LONGEST_IMPORT)
-        if now > child.born + bound and not self._asked_for_stack:
-            self._asked_for_stack = True
+        if now <= child.born + bound:
+            return None
+        if not child.was_asked_for_stack:
             child.ask_for_stack()
-        elif now > max(child.born + bound, child.stack_by):
+        elif now > child.stack_by:
             child.kill()
             raise ConfigError(
                 f"Importing {self._names} took over {bound:g} s. Move slow work into "
