@@ -80,8 +80,7 @@ def test_under_a_backlog_no_call_starts_too_late_to_finish(serve, sandbox, gate,
     sandbox.wait_for_waiting(3)
     hopeful = background(sync.invoke(60).sleep, 0, "ran")
     sandbox.wait_for_waiting(4)
-    too_late = time.monotonic() + BRIEF
-    wait_until(lambda: time.monotonic() > too_late)
+    time.sleep(BRIEF)  # Spends half of their budget.
     gate.open()
     for call in hopeless:
         with pytest.raises(PoolBusy, match="too few for 'sleep'"):
