@@ -4,7 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-VERSION = re.findall(r'"(.+)"', (HERE / "gsyncinvoke/_shared/version.py").read_text())[0]
+VERSION = re.findall(r'"(.+)"', (HERE / "gsyncinvoke/_core/version.py").read_text())[0]
 
 TASKS = ["SQLAlchemy>=2.0.16"]
 METRICS = ["prometheus_client>=0.17"]
@@ -36,21 +36,33 @@ setup(
         "example": EXAMPLE,
         "test": [
             *EXAMPLE,
+            "alembic",
             "build",
+            "Django",
+            "fastapi",
             "Flask-SQLAlchemy",
             "hypothesis",
+            "import-linter",
             "mypy",
             "numpy",
+            "opentelemetry-instrumentation-sqlalchemy",
+            "opentelemetry-sdk",
+            "pg8000",
+            "psycopg[binary]",
             "psycopg2-binary",
             "PyMySQL",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",
+            "requests",
             "ruff",
             "selenium",
+            "sentry-sdk",
             "Sphinx",
+            "structlog",
             "types-gevent",
             "types-psutil",
+            "uvicorn-worker",
         ],
         "bench": [*EXAMPLE, "gipc", "gunicorn>=25", "huey", "matplotlib", "numpy", "Pebble"],
     },

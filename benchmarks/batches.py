@@ -14,8 +14,8 @@ from results import ROUNDS
 from servers import SUBJECT, family, running, scratch, wait_until
 
 from gsyncinvoke.tasks import TaskQueue
-from gsyncinvoke.tasks._database import Database
-from gsyncinvoke.tasks._store import Store
+from gsyncinvoke.tasks._db.database import Database
+from gsyncinvoke.tasks._db.store import Store
 
 ITEMS = 20_000
 

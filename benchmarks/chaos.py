@@ -17,7 +17,7 @@ from http.client import HTTPException
 import psutil
 from servers import gunicorn, wait_until
 
-from gsyncinvoke._cli.pools import find_pools, read_pools
+from gsyncinvoke._launcher.servers import find_pools, read_pools
 
 FAULTS = {"worker": 12, "web worker": 3, "supervisor": 3, "standby": 1, "HUP": 1}
 WORKERS = WEB_WORKERS = 4

@@ -1,7 +1,8 @@
 """Blocking calls for gunicorn + gevent, run in supervised processes under real deadlines."""
 
 from ._caller.invoker import SyncInvoker
-from ._shared.errors import (
+from ._core.driver import Driver, Request, Worker
+from ._core.errors import (
     ActionNotFound,
     ConfigError,
     Error,
@@ -15,11 +16,10 @@ from ._shared.errors import (
     Status,
     WorkerLost,
 )
-from ._shared.report import WorkerInfo
-from ._shared.version import VERSION
-from ._supervisor.gunicorn import attach
-from ._supervisor.serving import serving
-from ._worker.driver import Driver, Request, Worker
+from ._core.version import VERSION
+from ._launcher.gunicorn import attach
+from ._launcher.serving import serving
+from ._protocol.report import WorkerInfo
 
 __version__ = VERSION
 __all__ = [

@@ -1,5 +1,5 @@
 """A ready-made configuration: ``gunicorn -k gevent -c python:gsyncinvoke.conf app:app``."""
 
-from ._supervisor.gunicorn import attach as _attach
+from ._launcher.gunicorn import attach as _attach
 
 _attach(globals())

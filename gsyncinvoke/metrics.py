@@ -13,14 +13,14 @@ try:
     )
     from prometheus_client.registry import Collector
 except ModuleNotFoundError as _error:
-    from ._shared.text import missing_extra
+    from ._core.text import missing_extra
 
     raise missing_extra("metrics", "prometheus_client") from _error
 
 from ._caller.invoker import SyncInvoker
-from ._shared.errors import ConfigError, PoolUnavailable
-from ._shared.report import count_waiting, read_workers
-from ._shared.table import BUCKETS
+from ._core.errors import ConfigError, PoolUnavailable
+from ._protocol.report import count_waiting, read_workers
+from ._protocol.table import BUCKETS
 
 __all__ = ["PoolCollector"]
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ._caller.inline import Inline
 from ._caller.invoker import SyncInvoker
-from ._shared.errors import ConfigError
+from ._core.errors import ConfigError
+from ._inline import Inline
 
 __all__ = ["inline"]
 

@@ -8,13 +8,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from databases import MariaDB, PostgreSQL
 from harness import Gate, Sandbox, wait_until
 from hypothesis import settings
-from tasking import LEASE, Shop
 
 import gsyncinvoke
 from gsyncinvoke._caller import client
+
+pytest_plugins = ["databases", "tasking"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -90,52 +90,3 @@ def _is_full(sandbox):
     return pools and all(
         [worker["state"] for worker in pool["workers"]] == ["idle"] * pool["size"] for pool in pools
     )
-
-
-@pytest.fixture(scope="session")
-def postgresql():
-    yield (server := PostgreSQL())
-    server.remove()
-
-
-@pytest.fixture(scope="session")
-def mariadb():
-    yield (server := MariaDB())
-    server.remove()
-
-
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
-def database(request):
-    """The server, or None for SQLite."""
-    return None if request.param == "sqlite" else request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def url(database, sandbox):
-    return database.new_database() if database else f"sqlite:///{sandbox.path}/tasks.db"
-
-
-@pytest.fixture
-def make_shop(sandbox, gate, monkeypatch):
-    shops = []
-
-    def make(url=None, **settings):
-        url = url or f"sqlite:///{sandbox.path}/tasks.db"
-        shops.append(Shop(sandbox, url, monkeypatch, **settings))
-        return shops[-1]
-
-    yield make
-    gate.open()
-    for shop in shops:
-        shop.tasks._access.close()
-
-
-@pytest.fixture
-def shop(make_shop, url):
-    return make_shop(url)
-
-
-@pytest.fixture
-def leased_shop(make_shop, url):
-    """For tests that outwait a lease. Under any other, a stall must not change the owner."""
-    return make_shop(url, lease=LEASE)

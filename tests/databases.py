@@ -10,6 +10,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 from harness import need, wait_until
 
@@ -124,3 +125,26 @@ def execute(url, statement, **parameters):
     with make_engine(url, isolation_level="AUTOCOMMIT").connect() as connection:
         result = connection.execute(sa.text(statement), parameters)
         return result.all() if result.returns_rows else None
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    yield (server := PostgreSQL())
+    server.remove()
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    yield (server := MariaDB())
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def database(request):
+    """The server, or None for SQLite."""
+    return None if request.param == "sqlite" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def url(database, sandbox):
+    return database.new_database() if database else f"sqlite:///{sandbox.path}/tasks.db"

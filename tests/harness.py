@@ -4,6 +4,7 @@ import contextlib
 import json
 import operator
 import os
+import pty
 import signal
 import socket
 import subprocess
@@ -210,7 +211,7 @@ class Sandbox:
         return process, site
 
     def pools(self):
-        from gsyncinvoke._cli.pools import find_pools, read_pools
+        from gsyncinvoke._launcher.servers import find_pools, read_pools
 
         return [reading for _, reading in read_pools(find_pools(str(self.temp)))]
 
@@ -311,3 +312,26 @@ def load(server, threads=4):
             stop.set()
     for run in runs:
         run.result()
+
+
+@contextlib.contextmanager
+def on_a_terminal(sandbox, *arguments):
+    """Yields what reads on until some text has been drawn."""
+    ours, theirs = pty.openpty()
+    command = ("sh", "-c", f'exec "$@" >{os.ttyname(theirs)}', "sh", *CLI, *arguments)
+    process = sandbox.start(*command, env={"TERM": "xterm", "COLUMNS": "120"})
+    drawn = bytearray()
+    os.set_blocking(ours, False)
+
+    def shows(text):
+        with contextlib.suppress(BlockingIOError):
+            drawn.extend(os.read(ours, 2**16))
+        return text.encode() in drawn
+
+    try:
+        yield lambda text: wait_until(lambda: shows(text), text)
+        process.signal(signal.SIGINT)
+        wait_until(lambda: shows("\0") or process.popen.poll() is not None)
+    finally:
+        os.close(ours)
+        os.close(theirs)

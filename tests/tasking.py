@@ -6,6 +6,7 @@ import json
 import sys
 from collections import Counter
 
+import pytest
 from databases import execute, make_engine
 from harness import CLI, lines, wait_until
 from tools import BRIEF
@@ -75,3 +76,29 @@ class Shop:
             for statement in statements[connection.dialect.name]:
                 connection.exec_driver_sql(statement)
             yield connection
+
+
+@pytest.fixture
+def make_shop(sandbox, gate, monkeypatch):
+    shops = []
+
+    def make(url=None, **settings):
+        url = url or f"sqlite:///{sandbox.path}/tasks.db"
+        shops.append(Shop(sandbox, url, monkeypatch, **settings))
+        return shops[-1]
+
+    yield make
+    gate.open()
+    for shop in shops:
+        shop.tasks._access.close()
+
+
+@pytest.fixture
+def shop(make_shop, url):
+    return make_shop(url)
+
+
+@pytest.fixture
+def leased_shop(make_shop, url):
+    """For tests that outwait a lease. Under any other, a stall must not change the owner."""
+    return make_shop(url, lease=LEASE)

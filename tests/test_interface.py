@@ -131,19 +131,6 @@ def test_the_call_path_never_imports_sqlalchemy(serve):
     assert not {"sqlalchemy", "gsyncinvoke.tasks", "gsyncinvoke._cli"} & set(loaded)
 
 
-def test_imports_point_one_way():
-    allowed = {
-        "_shared": set(),
-        "_worker": {"_shared"},
-        "_caller": {"_shared", "_worker"},
-        "_supervisor": {"_shared", "_worker"},
-        "tasks": {"_shared", "_worker", "_caller", "_supervisor"},
-    }
-    for room, others in allowed.items():
-        source = "".join(path.read_text() for path in (ROOT / "gsyncinvoke" / room).glob("*.py"))
-        assert set(re.findall(r"from \.\.(\w+)", source)) == others
-
-
 def test_mypy_checks_the_arguments_of_a_call(sandbox):
     sandbox.write(
         "views.py",

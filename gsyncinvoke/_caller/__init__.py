@@ -1,0 +1,1 @@
+"""The calling end of a call. It runs in web workers and scripts."""

@@ -1,6 +1,6 @@
 """One call, from its arrival to its reply."""
 
-from .._shared.codec import Payload
+from .._protocol.codec import Payload
 from .connections import Connection
 from .sleeping import make_sleeper
 

@@ -5,17 +5,18 @@ import weakref
 from time import monotonic
 from typing import Any
 
-from .._shared import codec, context, failures, wire
-from .._shared.errors import InvokeError, InvokeTimeout, WorkerLost
-from .._shared.report import WorkerInfo, read_workers
-from .._shared.runtime import Runtime
-from .._shared.settings import Settings
-from .._shared.table import Table
-from .._shared.text import describe_exit
+from .._core import context
+from .._core.errors import InvokeError, InvokeTimeout, WorkerLost
+from .._core.settings import Settings
+from .._core.text import describe_exit
+from .._protocol import codec, frames, remote_errors
+from .._protocol.report import WorkerInfo, read_workers
+from .._protocol.runtime import Runtime
+from .._protocol.table import Table
 from .call import Call
+from .call_queue import CallQueue
 from .connections import Connection
 from .invoker import Message, SyncInvoker
-from .line import Line
 from .sleeping import make_sleeper
 from .stream import open_stream
 
@@ -24,7 +25,7 @@ MARGIN = 0.07
 # How long the supervisor may take to record how a worker died.
 _OBITUARY_WAIT = 1.0
 
-_NOT_STARTED = (wire.STALE, wire.EXPIRED)
+_NOT_STARTED = (frames.STALE, frames.EXPIRED)
 
 
 class Client:
@@ -35,7 +36,7 @@ class Client:
         self.driver = driver
         self.table = Table(Runtime(binding.directory).table(number))
         self.invokers: weakref.WeakSet[SyncInvoker[Any]] = weakref.WeakSet()
-        self._line = Line(binding, name, number, self.table)
+        self._line = CallQueue(binding, name, number, self.table)
 
     def call(
         self,
@@ -58,11 +59,11 @@ class Client:
                 if kind not in _NOT_STARTED:
                     break
                 self._release(call)
-                if kind == wire.EXPIRED:
+                if kind == frames.EXPIRED:
                     raise line.no_worker(call)
                 line.enter(call, None, again=True)
-            if kind == wire.STREAM:
-                call.payload = wire.NOTHING
+            if kind == frames.STREAM:
+                call.payload = frames.NOTHING
                 return open_stream(_Items(self, call))
             line.run_times.record(call.action, ran)
             return self._outcome(call, connection, kind, body)
@@ -89,9 +90,9 @@ class Client:
         call.sleeper = make_sleeper()
         # If the worker has gone, reading finds out how.
         with contextlib.suppress(ConnectionError):
-            connection.send(connection.pack(wire.NEXT, 0, call.ticket, 0, 0, wire.NOTHING))
+            connection.send(connection.pack(frames.NEXT, 0, call.ticket, 0, 0, frames.NOTHING))
         kind, _, body = self._receive(call, connection, False)
-        if kind == wire.ITEM:
+        if kind == frames.ITEM:
             return True, self._load(call, connection, body)
         return False, self._outcome(call, connection, kind, body)
 
@@ -128,7 +129,7 @@ class Client:
             late = monotonic() >= give_up
             frame = self._look(call, connection)
         kind, seat, ticket, ran, _, body = frame
-        connection.is_spent = seat == wire.LAST
+        connection.is_spent = seat == frames.LAST
         if ticket != call.ticket:
             raise WorkerLost(
                 f"Worker {connection.pid} of pool {self.name!r} answered another call.",
@@ -136,7 +137,7 @@ class Client:
             )
         return kind, ran, body
 
-    def _look(self, call: Call, connection: Connection) -> wire.Frame | None:
+    def _look(self, call: Call, connection: Connection) -> frames.Frame | None:
         """Apart from the sleep, where any exception at all may be thrown into a greenlet."""
         try:
             return connection.receive()
@@ -148,7 +149,7 @@ class Client:
             ) from error
         self.abandon(call)
         self._raise_if_started(call, connection)
-        return wire.STALE, 0, call.ticket, 0.0, 0.0, None
+        return frames.STALE, 0, call.ticket, 0.0, 0.0, None
 
     def _raise_if_started(self, call: Call, connection: Connection) -> None:
         """The connection has ended. Return only on proof that the call never began."""
@@ -181,8 +182,8 @@ class Client:
             self._line.advance()
         value = self._load(call, connection, body)
         self._release(call)
-        if kind == wire.FAILURE:
-            raise failures.unpack(value)
+        if kind == frames.FAILURE:
+            raise remote_errors.unpack(value)
         return value
 
     def _load(self, call: Call, connection: Connection, body: bytes | None) -> Any:

@@ -3,9 +3,9 @@
 import _socket
 from typing import Any
 
-from .._shared.errors import PoolUnavailable
-from .._shared.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
-from .._shared.wire import Channel
+from .._core.errors import PoolUnavailable
+from .._protocol.frames import Channel
+from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
 
 # A row is free before its reply is read, so a process can have several exchanges open on it.
 _SPARES = 4

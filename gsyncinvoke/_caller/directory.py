@@ -2,10 +2,11 @@
 
 import os
 
-from .._shared import context, native
-from .._shared.errors import PoolUnavailable
-from .._shared.runtime import Runtime
-from .._shared.settings import Settings
+from .._core import context
+from .._core.errors import PoolUnavailable
+from .._core.settings import Settings
+from .._os import native
+from .._protocol.runtime import Runtime
 from .client import Client
 from .connections import unreachable
 

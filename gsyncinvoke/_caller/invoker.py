@@ -15,11 +15,11 @@ from typing import (
     overload,
 )
 
-from .._shared import context, discovery
-from .._shared.errors import ConfigError
-from .._shared.report import WorkerInfo
-from .._shared.settings import Settings, check_timeout
-from .._worker.driver import Driver
+from .._core import context, discovery
+from .._core.driver import Driver
+from .._core.errors import ConfigError
+from .._core.settings import Settings, check_timeout
+from .._protocol.report import WorkerInfo
 from .offload import make_offloaded
 
 if TYPE_CHECKING:

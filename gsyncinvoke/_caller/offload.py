@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._shared import context
+from .._core import context
 
 if TYPE_CHECKING:
     from .invoker import SyncInvoker

@@ -8,7 +8,7 @@ from typing import Any
 
 from greenlet import getcurrent
 
-from .._shared import native
+from .._os import native
 from .connections import Connection
 
 # Called when the bell rings (False) and on the slow timer (True). Returns whether to go on.

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from .._shared.errors import Error
-from .._shared.text import printable_lines
-from .._shared.version import VERSION
-from .run import run
-from .status import scale, status
-from .tasks import tasks
+from .._core.errors import Error
+from .._core.text import printable_lines
+from .._core.version import VERSION
+from .pools.run import run
+from .pools.status import scale, status
+from .tasks.commands import tasks
 
 
 class _Command(click.Group):

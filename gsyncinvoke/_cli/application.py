@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from .._shared.discovery import check_modules
+from .._core.discovery import check_modules
 from .._supervisor.spec import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._shared.text import printable
+from .._core.text import printable
 
 
 def make_console() -> Console:

@@ -15,11 +15,12 @@ os.environ["SPT_NOENV"] = "1"
 
 from setproctitle import setproctitle
 
-from .._shared import context, native, runtime
-from .._shared.errors import ConfigError
-from .._shared.link import Link
-from .._shared.log import LogFile, flush_output, log
-from . import birth
+from .._core import context
+from .._core.errors import ConfigError
+from .._os import child_main, native
+from .._os.control_socket import ControlSocket
+from .._os.log import LogFile, flush_output, log
+from .._protocol import runtime
 from .spec import Spec
 from .supervisor import Forked, Supervisor
 
@@ -28,10 +29,10 @@ _DESCRIPTORS = 16384
 
 def main() -> None:
     text, directory, lifeline, status = sys.argv[1:5]
-    birth.withstand_signals()
+    child_main.withstand_signals()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    birth.close_all_but((int(lifeline), int(status)))
+    child_main.close_all_but((int(lifeline), int(status)))
     launcher = _Launcher(int(status))
     try:
         _supervise(Spec.parse(text), runtime.Runtime(directory), int(lifeline), launcher)
@@ -49,7 +50,7 @@ class _Launcher:
 
     def __init__(self, fd: int) -> None:
         self.waits = fd >= 0
-        self._link = Link(fd)
+        self._link = ControlSocket(fd)
 
     def reassure(self) -> None:
         with contextlib.suppress(OSError):

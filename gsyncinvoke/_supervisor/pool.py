@@ -3,13 +3,13 @@
 import os
 import signal
 
-from .._shared import family
-from .._shared.log import LogFile
-from .._shared.runtime import Runtime
-from .._shared.settings import MAX_WORKERS, Settings
-from .._shared.table import State, Table
-from .._worker.post import Post
-from .children import Children
+from .._core.settings import MAX_WORKERS, Settings
+from .._os import process_tree
+from .._os.children import Children
+from .._os.log import LogFile
+from .._protocol.runtime import Runtime
+from .._protocol.table import State, Table
+from .._worker.config import WorkerConfig
 from .policy import ENDLESS, Grace, first_call_limit
 from .slot import Slot
 from .spec import Spec
@@ -50,7 +50,7 @@ class Pool:
                 table.bury(row, -signal.SIGKILL)
                 # Any later, and the pid may be another process's.
                 if just_died and table.pid[row]:
-                    family.kill_session(table.pid[row])
+                    process_tree.kill_session(table.pid[row])
 
     def step(self, now: float, *, booting: bool) -> float:
         size = 0 if self._closed else min(self._table.size[0], MAX_WORKERS)
@@ -93,11 +93,11 @@ class Pool:
         for slot in self._slots:
             slot.retire(now, grace)
 
-    def _post(self, row: int, is_first: bool) -> Post:
+    def _post(self, row: int, is_first: bool) -> WorkerConfig:
         limit = self.settings.max_calls
         if limit and is_first:
             limit = first_call_limit(limit, row, self._table.size[0])
-        return Post(
+        return WorkerConfig(
             runtime=self._runtime,
             number=self.number,
             row=row,

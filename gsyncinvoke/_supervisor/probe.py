@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import asdict
 from functools import partial
 
-from .._shared import discovery
-from .._shared.errors import ConfigError
-from .._shared.link import Link
-from .._shared.text import describe_exit
-from .children import Children
+from .._core import discovery
+from .._core.errors import ConfigError
+from .._core.text import describe_exit
+from .._os.children import Children
+from .._os.control_socket import ControlSocket
 from .spec import Plan, Spec
 
 # The bound on an import until it has made a pool, whose start_timeout then applies.
@@ -29,10 +29,12 @@ class Probe:
             return Plan.parse(messages["plan"])
         if "failed" in messages:
             child.kill()
-            raise ConfigError(f"Cannot serve {self._names}:{child.last_words()}")
+            raise ConfigError(f"Cannot serve {self._names}:{child.crash_output()}")
         if child.exit_code is not None:
             how = describe_exit(child.exit_code)
-            raise ConfigError(f"The process that imported {self._names} {how}{child.last_words()}")
+            raise ConfigError(
+                f"The process that imported {self._names} {how}{child.crash_output()}"
+            )
         bound = messages.get("bound", _LONGEST_IMPORT)
         if now <= child.born + bound:
             return None
@@ -42,12 +44,12 @@ class Probe:
             child.kill()
             raise ConfigError(
                 f"Importing {self._names} took over {bound:g} s. Move slow work into "
-                f"on_worker_start, or raise start_timeout.{child.last_words()}"
+                f"on_worker_start, or raise start_timeout.{child.crash_output()}"
             )
         return None
 
 
-def _report(spec: Spec, link: Link) -> None:
+def _report(spec: Spec, link: ControlSocket) -> None:
     bounds: list[float] = []
 
     def on_found(found: discovery.Definition) -> None:

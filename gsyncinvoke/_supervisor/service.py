@@ -5,12 +5,12 @@ import os
 import signal
 from typing import Any
 
-from .._shared import context, discovery
-from .._shared.link import Link
-from .._shared.log import LogFile, log
-from .._shared.runtime import Runtime
-from .._shared.text import describe_exit
-from .children import Child, Children
+from .._core import context, discovery
+from .._core.text import describe_exit
+from .._os.children import Child, Children
+from .._os.control_socket import ControlSocket
+from .._os.log import LogFile, log
+from .._protocol.runtime import Runtime
 from .policy import Backoff
 from .spec import Spec
 
@@ -47,7 +47,7 @@ class Service:
             self.child = None
             if child.exit_code and self._stop_signal is None:
                 how = describe_exit(child.exit_code)
-                log.error("The %s (pid %d) %s%s", name, child.pid, how, child.last_words())
+                log.error("The %s (pid %d) %s%s", name, child.pid, how, child.crash_output())
             started = "ready" in child.inbox.messages
             lived = now - child.born
             self._not_before = now + self._backoff.after_death(
@@ -76,7 +76,7 @@ class Service:
         self._stop_signal = signal.SIGQUIT if hurry else self._stop_signal or signal.SIGTERM
         self._gone_by = min(self._gone_by, now + (_HURRIED if hurry else _LONGEST_DRAIN))
 
-    def _main(self, link: Link) -> None:
+    def _main(self, link: ControlSocket) -> None:
         os.environ[context.RUNTIME_VARIABLE] = self._runtime.path
         entry = discovery.resolve(self.definition["entry"])
         temp_dir = os.path.dirname(self._runtime.path)

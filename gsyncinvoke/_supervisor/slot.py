@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from .._shared.log import log
-from .._shared.table import State, Table
-from .._shared.text import describe_exit
-from .._worker.post import Post
+from .._core.text import describe_exit
+from .._os.children import Child, Children
+from .._os.log import log
+from .._protocol.table import State, Table
+from .._worker.config import WorkerConfig
 from .._worker.serve import serve
-from .children import Child, Children
 from .policy import ENDLESS, Backoff, Grace
 
 # A debugger or a profiler stops a process for a moment.
@@ -17,10 +17,14 @@ _SHORTEST_FREEZE = 1.0
 
 
 class Slot:
-    _post: Post
+    _post: WorkerConfig
 
     def __init__(
-        self, table: Table, row: int, children: Children, make_post: Callable[[int, bool], Post]
+        self,
+        table: Table,
+        row: int,
+        children: Children,
+        make_post: Callable[[int, bool], WorkerConfig],
     ) -> None:
         self._table = table
         self._row = row
@@ -156,7 +160,7 @@ class Slot:
         return f"is stuck in {self._whereabouts()} after {seconds:.1f} s"
 
     def _kill(self, child: Child, verdict: str) -> None:
-        self._verdict = f"{self._post.label(child.pid)} {verdict}; killing it{child.last_words()}"
+        self._verdict = f"{self._post.label(child.pid)} {verdict}; killing it{child.crash_output()}"
         if self._ready:
             log.error("%s", self._verdict)
         child.kill()
@@ -183,7 +187,7 @@ class Slot:
             how = (
                 "could not start" if "failed" in messages else f"{describe_exit(code)} at its start"
             )
-            words, earlier = child.last_words(), self.failure or ""
+            words, earlier = child.crash_output(), self.failure or ""
             self.failure = self._verdict or f"{label} {how}:{words}".rstrip(":")
             if not quiet:
                 text = (
@@ -194,6 +198,6 @@ class Slot:
                 log.error("%s\nThe next try is in %.1f s", text, pause)
         elif "leaving" not in messages or code:
             where = f" in {action!r}" if state == State.BUSY else ""
-            log.error("%s %s%s%s", label, describe_exit(code), where, child.last_words())
+            log.error("%s %s%s%s", label, describe_exit(code), where, child.crash_output())
         elif messages["leaving"]:
             log.info("%s is replaced: %s", label, messages["leaving"])

@@ -7,10 +7,14 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._shared.errors import ConfigError
-from .._shared.log import LogTarget
-from .._shared.settings import Settings
-from .._shared.version import VERSION
+from .._core.errors import ConfigError
+from .._core.settings import Settings
+from .._core.version import VERSION
+from .._os.log import LogTarget
+
+# What a holder can write into the lifeline.
+STOP = b"s"
+HURRY = b"h"  # If a stop follows, wait for no call or item.
 
 
 @dataclass(frozen=True)

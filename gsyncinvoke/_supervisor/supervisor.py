@@ -7,18 +7,17 @@ from collections.abc import Callable
 from dataclasses import asdict
 from time import monotonic
 
-from .._shared import native
-from .._shared.errors import ConfigError
-from .._shared.log import LogFile, log
-from .._shared.runtime import Runtime
+from .._core.errors import ConfigError
+from .._os import native
+from .._os.children import Child, Children
+from .._os.log import LogFile, log
+from .._protocol.runtime import Runtime
 from . import watch
-from .children import Child, Children
-from .generation import HURRY, STOP
 from .policy import ABANDON, DRAIN, HURRIED
 from .pool import Pool
 from .probe import Probe
 from .service import Service
-from .spec import Plan, Spec
+from .spec import HURRY, STOP, Plan, Spec
 
 _TICK = 0.5
 # A process in uninterruptible sleep outlives SIGKILL.

@@ -1,0 +1,1 @@
+"""The serving end of a call. It runs in a worker process."""

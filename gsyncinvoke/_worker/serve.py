@@ -5,17 +5,18 @@ import os
 import sys
 from time import monotonic
 
-from .._shared import codec, context, wire
-from .._shared.errors import MessageTooLarge
-from .._shared.link import Link
-from .._shared.log import log
-from .._shared.runtime import ring, unix_socket
-from .._shared.table import Table
+from .._core import context
+from .._core.errors import MessageTooLarge
+from .._os.control_socket import ControlSocket
+from .._os.log import log
+from .._protocol import codec, frames
+from .._protocol.runtime import ring, unix_socket
+from .._protocol.table import Table
 from .alarm import Alarm
-from .exchange import Exchange
-from .life import Life
-from .post import Post
-from .switchboard import Switchboard
+from .call_handler import CallHandler
+from .config import WorkerConfig
+from .lifecycle import DriverLifecycle
+from .listener import Listener
 
 # How long a free row is kept for the process that is first in line. It may be busy or frozen.
 _GRACE = 0.01
@@ -24,13 +25,13 @@ _TIDY_AFTER = 1.0
 _LONG_SLEEP = 3600.0
 
 
-def serve(post: Post, link: Link) -> None:
+def serve(post: WorkerConfig, link: ControlSocket) -> None:
     context.worker_of = post.settings.name
     _Server(post, link).run()
 
 
 class _Server:
-    def __init__(self, post: Post, link: Link) -> None:
+    def __init__(self, post: WorkerConfig, link: ControlSocket) -> None:
         self._post = post
         self._link = link
         self._row = post.row
@@ -38,12 +39,12 @@ class _Server:
         self._table = Table(post.runtime.table(post.number))
         self._table.pid[post.row] = os.getpid()
         self._alarm = Alarm()
-        self._life = Life(post, self._table, self._alarm)
+        self._life = DriverLifecycle(post, self._table, self._alarm)
         self._life.start()
-        self._exchange = Exchange(
+        self._exchange = CallHandler(
             self._table, post.row, self._alarm, post.settings.max_message_size
         )
-        self._board = Switchboard(post.runtime, post.runtime.worker(post.number, post.row), link.fd)
+        self._board = Listener(post.runtime, post.runtime.worker(post.number, post.row), link.fd)
         self._ringer = unix_socket(_socket.SOCK_DGRAM)
         self._calls_left = post.max_calls or sys.maxsize
         self._leaving: str | None = None
@@ -80,16 +81,16 @@ class _Server:
         self._board.close()
         self._life.stop()
 
-    def _answer(self, channel: wire.Channel, frame: wire.Frame) -> None:
+    def _answer(self, channel: frames.Channel, frame: frames.Frame) -> None:
         _, seat, ticket, deadline, arrival, body = frame
         table, row, alarm = self._table, self._row, self._alarm
         began = monotonic()
         if began >= deadline:
             if ticket == table.ticket[row]:
                 self._free()
-            return self._turn_away(channel, frame, wire.EXPIRED)
+            return self._turn_away(channel, frame, frames.EXPIRED)
         if not table.begin(row, ticket, began, deadline + self._settings.kill_after):
-            return self._turn_away(channel, frame, wire.STALE)
+            return self._turn_away(channel, frame, frames.STALE)
         if ticket != self._ticket:
             self._turn_away_the_rest()
         if self._post.log_file.target.capture_output:
@@ -102,9 +103,9 @@ class _Server:
         ran = monotonic() - began
         self._leaving = self._reason_to_leave()
         is_last = self._leaving is not None or table.retire[row]
-        kind, reply = self._pack(channel, kind, wire.LAST if is_last else 0, ticket, ran, payload)
+        kind, reply = self._pack(channel, kind, frames.LAST if is_last else 0, ticket, ran, payload)
         outcome = (
-            table.timeouts if alarm.fired else table.ok if kind == wire.VALUE else table.errors
+            table.timeouts if alarm.fired else table.ok if kind == frames.VALUE else table.errors
         )
         outcome[row] += 1
         table.record_times(row, began - arrival, ran)
@@ -135,7 +136,7 @@ class _Server:
 
     def _pack(
         self,
-        channel: wire.Channel,
+        channel: frames.Channel,
         kind: int,
         seat: int,
         ticket: int,
@@ -154,7 +155,7 @@ class _Server:
         kind, payload = self._exchange.failure(problem)
         return kind, channel.pack(kind, seat, ticket, ran, 0, payload)
 
-    def _send(self, channel: wire.Channel, reply: bytes | None) -> bool:
+    def _send(self, channel: frames.Channel, reply: bytes | None) -> bool:
         try:
             if reply is not None:
                 channel.send(reply)
@@ -164,15 +165,15 @@ class _Server:
         self._board.drop(channel)
         return False
 
-    def _turn_away(self, channel: wire.Channel, frame: wire.Frame, kind: int) -> None:
+    def _turn_away(self, channel: frames.Channel, frame: frames.Frame, kind: int) -> None:
         channel.skip(frame[-1])
-        self._send(channel, channel.pack(kind, 0, frame[2], 0, 0, wire.NOTHING))
+        self._send(channel, channel.pack(kind, 0, frame[2], 0, 0, frames.NOTHING))
 
     def _turn_away_the_rest(self) -> None:
         """Calls whose claims were taken back must not wait behind the one that is to run."""
         while found := self._board.next_call(0):
             if found is not True:
-                self._turn_away(*found, wire.STALE)
+                self._turn_away(*found, frames.STALE)
 
     def _recover(self, began: float, ran: float) -> None:
         log.warning("%s: %r timed out after %.3f s", self._life.label, self._exchange.action, ran)

@@ -4,7 +4,7 @@ from importlib.util import find_spec as _find_spec
 
 # Only looked for: it takes longer to import than a worker takes to start.
 if _find_spec("sqlalchemy") is None:
-    from .._shared.text import missing_extra
+    from .._core.text import missing_extra
 
     raise missing_extra("tasks", "SQLAlchemy")
 

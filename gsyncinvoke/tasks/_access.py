@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from .._shared import native
-from .._shared.errors import ConfigError
+from .._core.errors import ConfigError
+from .._os import native
 from ._model import QueueConfig
 from ._outcome import Outcome, capture, unwrap
 
 if TYPE_CHECKING:
-    from ._store import Store
+    from ._db.store import Store
 
 T = TypeVar("T")
 Lane = Literal["read", "write", "join"]
@@ -42,7 +42,7 @@ class Access:
     def submit_within(self, connection: Any, row: dict[str, Any]) -> int:
         import sqlalchemy
 
-        from ._store import insert
+        from ._db.store import insert
 
         if not isinstance(connection, sqlalchemy.Connection):
             raise ConfigError(
@@ -66,8 +66,8 @@ class Access:
 
     def _store(self, thread: int) -> "Store":
         if thread not in self._stores:
-            from ._database import Database
-            from ._store import Store
+            from ._db.database import Database
+            from ._db.store import Store
 
             self._stores.setdefault(thread, Store(Database(self._config)))
         return self._stores[thread]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from .._shared.errors import Error
+from .._core.errors import Error
 
 
 class TaskStatus(str, enum.Enum):

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._shared import discovery
-from .._shared.errors import ConfigError
-from .._shared.settings import MAX_WORKERS, check_count, check_seconds
+from .._core import discovery
+from .._core.errors import ConfigError
+from .._core.settings import MAX_WORKERS, check_count, check_seconds
 from . import _values as values
 from ._access import Access
 from ._model import ItemFailure, QueueConfig, TaskInfo, TaskStatus
@@ -52,7 +52,7 @@ class TaskQueue:
             discovery.ServiceDefinition(
                 name="dispatcher",
                 identity=self._config.url,
-                entry="gsyncinvoke.tasks._dispatcher:dispatch",
+                entry="gsyncinvoke.tasks._run.dispatcher:dispatch",
                 configure=lambda: asdict(self._config),
                 source=self,
             )

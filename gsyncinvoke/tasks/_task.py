@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from .._shared.errors import ConfigError
-from .._shared.settings import MAX_WORKERS, check_count, check_seconds
-from .._worker.driver import Worker
+from .._core.driver import Worker
+from .._core.errors import ConfigError
+from .._core.settings import MAX_WORKERS, check_count, check_seconds
 from ._model import Options
 
 

@@ -7,7 +7,7 @@ import json
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from .._shared.errors import ConfigError
+from .._core.errors import ConfigError
 from ._model import TaskNotFound, TaskStatus
 
 LARGEST_VALUE = 2**20

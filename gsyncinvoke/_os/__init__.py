@@ -1,0 +1,1 @@
+"""Child processes, process trees, unpatched primitives and the log."""

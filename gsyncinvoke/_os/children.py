@@ -1,0 +1,182 @@
+"""Forking children, and waiting for what happens to them."""
+
+import _socket
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from select import POLLIN
+
+from . import child_main, native, process_tree
+from .control_socket import ControlSocket, Inbox
+
+# Seconds. On a busy machine, a child may be slow to write its stack and pause in the middle.
+_LONGEST_STACK = 1.0
+# A stack ends with the main thread's first frame, unless it is in a greenlet or 100 frames deep.
+_FIRST_FRAME = 'File "<string>", line 1 in <module>'
+
+
+class Child:
+    def __init__(self, pid: int, link: int = -1, tether: int = -1) -> None:
+        self.pid = pid
+        self.link = link
+        self.tether = tether
+        self.inbox = Inbox()
+        self.born = time.monotonic()
+        self.exit_code: int | None = None
+        self.frozen_since: float | None = None
+        self.killed = False
+        self._stack_by = math.inf
+
+    def signal(self, number: int) -> None:
+        if self.exit_code is None:
+            os.kill(self.pid, number)
+
+    def nudge(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.link, b"!")
+
+    def ask_for_stack(self) -> None:
+        self.inbox.take_trace()
+        self.signal(child_main.DUMP_SIGNAL)
+        self._stack_by = time.monotonic() + _LONGEST_STACK
+
+    @property
+    def was_asked_for_stack(self) -> bool:
+        return self._stack_by != math.inf
+
+    @property
+    def stack_by(self) -> float:
+        """Until when the stack that was asked for is worth waiting for."""
+        if self.frozen_since is not None or self.inbox.trace_has(_FIRST_FRAME):
+            return -math.inf
+        return self._stack_by
+
+    def kill(self) -> None:
+        if self.exit_code is None and not self.killed:
+            self.killed = True
+            process_tree.kill_with_relatives(self.pid)
+
+    def crash_output(self) -> str:
+        """Its traceback or faulthandler's trace, for the end of a log record."""
+        lines = self.inbox.take_trace().splitlines()
+        ours = (f'File "{child_main.PACKAGE}', _FIRST_FRAME)
+        trace = "\n".join(line for line in lines if not line.strip().startswith(ours))
+        return "".join(f"\n{part}" for part in (self.inbox.messages.get("failed"), trace) if part)
+
+
+class Children:
+    def __init__(
+        self, log_fd: int, on_files: Callable[[list[str], float], None] = lambda *_: None
+    ) -> None:
+        self._log_fd = log_fd
+        self._on_files = on_files
+        self._by_pid: dict[int, Child] = {}
+        self._by_link: dict[int, Child] = {}
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._poller = native.poll()
+        self._poller.register(self._woken, POLLIN)
+
+    def fork(
+        self, title: str, main: Callable[[ControlSocket], None], *, tethered: bool = True
+    ) -> Child:
+        """A tethered child is killed when this process dies. Any other sees its link close."""
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            ends = [sock.detach() for sock in _socket.socketpair()]
+            ours.callback(os.close, link := ends[0])
+            theirs.callback(os.close, ends[1])
+            their_tether, tether = os.pipe()
+            ours.callback(os.close, tether)
+            theirs.callback(os.close, their_tether)
+            if (pid := os.fork()) == 0:
+                child_main.live(
+                    title,
+                    main,
+                    ControlSocket(ends[1]),
+                    their_tether if tethered else -1,
+                    self._log_fd,
+                )
+            ours.pop_all()
+        os.set_blocking(link, False)
+        child = self._by_link[link] = self.adopt(Child(pid, link, tether))
+        self._poller.register(link, POLLIN)
+        return child
+
+    def adopt(self, child: Child) -> Child:
+        self._by_pid[child.pid] = child
+        return child
+
+    def any_left(self) -> bool:
+        return bool(self._by_pid)
+
+    def also_wait_for(self, fd: int, wanted: bool) -> None:
+        if wanted:
+            self._poller.register(fd, POLLIN)
+        else:
+            self._poller.unregister(fd)
+
+    def wait(self, seconds: float) -> None:
+        signalled = False
+        for fd, _ in self._poller.poll(native.poll_ms(seconds)):
+            if fd == self._woken:
+                os.read(fd, 4096)
+                signalled = True
+            elif fd in self._by_link:
+                self._read(self._by_link[fd])
+        if signalled:
+            self._reap()
+
+    def disown(self) -> None:
+        """In the standby, which must hold no child's tether."""
+        signal.set_wakeup_fd(-1)
+        for child in self._by_pid.values():
+            _close(child)
+        os.close(self._woken)
+        os.close(self._wake)
+
+    def _read(self, child: Child) -> None:
+        with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(ConnectionError):
+                while data := os.read(child.link, 2**16):
+                    child.inbox.feed(data)
+            self._forget_link(child)
+        if files := child.inbox.messages.pop("files", None):
+            self._on_files(files, time.monotonic() - child.born)
+
+    def _forget_link(self, child: Child) -> None:
+        if self._by_link.pop(child.link, None):
+            self._poller.unregister(child.link)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (event := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = event
+                if (child := self._by_pid.get(pid)) is None:
+                    continue
+                if os.WIFCONTINUED(status):
+                    child.frozen_since = None
+                elif os.WIFSTOPPED(status):
+                    child.frozen_since = time.monotonic()
+                else:
+                    self._bury(child, os.waitstatus_to_exitcode(status))
+
+    def _bury(self, child: Child, exit_code: int) -> None:
+        del self._by_pid[child.pid]
+        child.exit_code = exit_code
+        if child.link in self._by_link:
+            self._read(child)
+            self._forget_link(child)
+        _close(child)
+        process_tree.kill_session(child.pid)
+
+
+def _close(child: Child) -> None:
+    for fd in (child.link, child.tether):
+        if fd >= 0:
+            os.close(fd)
+    child.link = child.tether = -1

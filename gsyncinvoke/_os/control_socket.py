@@ -1,0 +1,67 @@
+"""The socket between the supervisor and one of its children.
+
+The child sends messages, and faulthandler writes its traces in between. The supervisor sends a
+byte to make an idle worker look at its row.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+# No trace holds this byte, and JSON escapes it.
+_MARK = b"\0"
+_LONGEST_TRACE = 2**16
+
+
+class ControlSocket:
+    """The child's end."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def send(self, kind: str, value: Any = True) -> None:
+        data = _MARK + json.dumps([kind, value]).encode() + b"\n"
+        while data:
+            data = data[os.write(self.fd, data) :]
+
+    def send_source_files(self, *more: str) -> None:
+        """Name the application's own source files, for reloading."""
+        files = [
+            *more,
+            *(getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]),
+        ]
+        installed = (os.path.dirname(os.__file__), f"{sys.prefix}/lib")
+        self.send("files", [f for f in files if isinstance(f, str) and not f.startswith(installed)])
+
+
+class Inbox:
+    """What the supervisor has read from a link."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str, Any] = {}
+        self._trace = b""
+        self._unfinished = b""
+
+    def feed(self, data: bytes) -> None:
+        data, self._unfinished = self._unfinished + data, b""
+        while data:
+            trace, mark, data = data.partition(_MARK)
+            self._trace = (self._trace + trace)[-_LONGEST_TRACE:]
+            line, end, data = data.partition(b"\n")
+            if not end:
+                self._unfinished = mark + line
+                continue
+            try:
+                kind, value = json.loads(line)
+            except ValueError:  # A crash in mid-message.
+                self._trace += line + end
+            else:
+                self.messages[kind] = value
+
+    def trace_has(self, text: str) -> bool:
+        return text.encode() in self._trace
+
+    def take_trace(self) -> str:
+        trace, self._trace = self._trace, b""
+        return trace.decode(errors="replace").strip()

@@ -1,0 +1,1 @@
+"""What callers, workers and the supervisor share: frames, pickles and the table."""

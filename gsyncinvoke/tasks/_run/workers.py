@@ -1,0 +1,55 @@
+"""The pool of workers that serves one task."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from ..._caller.client import Client
+from ..._caller.invoker import Message
+from ..._core.settings import Settings
+from ..._launcher.generation import Generation
+from ..._supervisor.spec import Spec
+from .._model import Options
+from .driver import briefing_path
+
+# Longer than a replacement's start_timeout.
+_PATIENCE = 90.0
+_LONGEST_STOP = 15.0
+
+
+class WorkersFailed(Exception):
+    """The task's workers have failed it, and new ones may not."""
+
+
+class TaskWorkers:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self.renew = client.renew_workers
+
+    def call(self, action: str, args: tuple[Any, ...], timeout: float) -> Any:
+        message: Message = (action, None, args, {})
+        return self._client.call(self._settings, message, timeout, monotonic(), _PATIENCE)
+
+
+@contextlib.contextmanager
+def start_task_workers(
+    url: str, row: Any, options: Options, spec: Spec, temp_dir: str | None
+) -> Iterator[TaskWorkers]:
+    settings = Settings(f"{row.name}#{row.id}", workers=options.concurrency)
+    factory = "gsyncinvoke.tasks._run.driver:make_factory"
+    generation = Generation(
+        replace(spec, private_pool=settings, private_factory=factory, watch=False), temp_dir
+    )
+    try:
+        with open(briefing_path(generation.runtime), "w", encoding="utf-8") as file:
+            briefing = {name: getattr(row, name) for name in ("id", "name", "params", "owner")}
+            json.dump({"url": url, **briefing}, file)
+        generation.start()
+        with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
+            yield TaskWorkers(client, settings)
+    finally:
+        generation.stop(_LONGEST_STOP)

@@ -1,0 +1,114 @@
+import json
+import signal
+
+import psutil
+import pytest
+from harness import CLI, on_a_terminal, wait_until
+
+import gsyncinvoke
+
+
+def test_the_task_verbs(make_shop):
+    shop = make_shop()
+
+    def say(*arguments):
+        result = shop.cli(*arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert say("submit", "Count", "--params", '{"n": 3, "raise": [1]}', "--owner", "me") == "1\n"
+    assert "paused" in say("pause", 1)
+    assert "is paused. Resume it" in shop.cli("run", 1).stderr
+    assert "pending" in say("resume", 1)
+    assert "done  3/3  2 succeeded  1 failed" in say("run", 1)
+    assert "Task 1 is done" in shop.cli("run", 1).stderr
+    assert "done  3/3" in say("watch", 1)
+    assert "ValueError: bad item 1" in say("show", 1)
+    (listed,) = json.loads(say("list", "--json", "--owner", "me"))
+    assert (listed["id"], listed["status"], listed["fail"]) == (1, "done", 1)
+    assert "again: 1" in say("retry", 1)
+    assert "Deleted 0" in say("prune", "--older-than", "0s")
+    assert "cancelled" in say("cancel", 1)
+    assert shop.cli("watch", 1).returncode == 1
+    assert "Deleted 0" in say("prune")
+    assert "Deleted 1" in say("prune", "--older-than", "0 days")
+    assert shop.sql("SELECT * FROM gsyncinvoke_items") == []
+    assert say("submit", "Count") == "2\n"
+
+
+def test_prune_deletes_only_what_has_finished(shop):
+    done, pending = shop.submit(n=2, false=[1]), shop.submit()
+    assert shop.cli("run", done).returncode == 0
+    assert shop.cli("prune", "--older-than", "0").stdout == "Deleted 1 finished task.\n"
+    assert [info.id for info in shop.tasks.search()] == [pending]
+    assert shop.sql("SELECT * FROM gsyncinvoke_failures") == []
+
+
+def test_run_draws_a_bar_and_ctrl_c_hands_the_task_back(make_shop, sandbox):
+    shop = make_shop()
+    task_id = shop.submit(n=10000, seconds=0.02)
+    with on_a_terminal(sandbox, "tasks", "run", task_id) as see:
+        for text in ("━", "/10000", "/s", " left"):
+            see(text)
+    info = shop.wait_for(task_id, "pending")
+    assert (info.success, info.fail) == (len(shop.runs(task_id)), 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("tasks", "-A", "nowhere", "list"), "There is no module 'nowhere'"),
+        (("tasks", "-A", "kit", "list"), "made no TaskQueue"),
+        (("tasks", "show", "9"), "There is no task 9"),
+        (("tasks", "submit", "Nope"), "this queue has Count"),
+        (("tasks", "submit", "Count", "--params", "{n: 1}"), "not JSON"),
+        (("tasks", "list", "--status", "gone"), "pending, running"),
+        (("tasks", "prune", "--older-than", "30"), "a number and a unit"),
+        (("run", "-A", "kit", "--", "no-such-program"), "no program"),
+        (("run", "-A", "nowhere", "--", "true"), "There is no module 'nowhere'"),
+        (("scale", "Kit", "0"), "1<=x<=256"),
+    ],
+)
+def test_a_mistake_gets_a_message(make_shop, sandbox, arguments, words):
+    make_shop()
+    result = sandbox.cli(*arguments)
+    assert result.returncode != 0
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_new_database_is_announced_once(make_shop, sandbox):
+    shop = make_shop()
+    assert shop.cli("list").stderr == f"Starting a new database: {sandbox.path}/tasks.db\n"
+    assert shop.cli("list").stderr == ""
+
+
+def test_a_file_that_is_no_database_gets_a_message(make_shop, sandbox):
+    sandbox.write("tasks.db", "x" * 5000)
+    assert "Error: The tasks' database failed" in make_shop().cli("list").stderr
+
+
+def test_version_and_help_need_no_application(sandbox):
+    assert gsyncinvoke.__version__ in sandbox.cli("--version").stdout
+    assert "--older-than" in sandbox.cli("tasks", "prune", "--help").stdout
+    assert "-A" in sandbox.cli("tasks", "list").stderr
+
+
+def test_run_hands_the_task_back_when_its_output_closes(make_shop, sandbox):
+    shop = make_shop()
+    task_id = shop.submit("Pair", n=10000, seconds=0.05)
+    sandbox.run("sh", "-c", '"$@" | head -n 2', "sh", *CLI, "tasks", "run", task_id)
+    info = shop.wait_for(task_id, "pending")
+    assert (info.success, info.fail) == (len(shop.runs(task_id)), 0)
+
+
+def test_ctrl_z_never_leaves_sqlite_locked(make_shop, sandbox):
+    shop = make_shop()
+    process = sandbox.start(*CLI, "tasks", "run", task_id := shop.submit("Pair", n=100_000))
+    for _ in range(10):
+        done = shop.tasks.get(task_id).success
+        wait_until(lambda done=done: shop.tasks.get(task_id).success > done)
+        process.signal(signal.SIGTSTP)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        shop.submit()
+        process.signal(signal.SIGCONT)

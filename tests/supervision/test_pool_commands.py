@@ -1,0 +1,93 @@
+import contextlib
+import json
+import os
+import signal
+import sys
+
+from harness import CLI, Site, free_port, freeze, load, on_a_terminal, wait_until
+
+
+def status(sandbox, *arguments):
+    return sandbox.cli("status", "--temp-dir", sandbox.temp, *arguments)
+
+
+def test_status_answers_when_everything_is_stuck(sandbox, gate, background):
+    server = sandbox.gunicorn(pool={"name": "[red]shop"})
+    for _ in range(3):
+        background(server.call, "hold", gate.path)
+    pids = gate.wait_for(2)
+    sandbox.wait_for_waiting(1)
+    freeze(supervisor := sandbox.pools()[0]["supervisor_pid"])
+    try:
+        plain, as_json = status(sandbox), status(sandbox, "--json")
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    assert (plain.returncode, as_json.returncode) == (0, 0)
+    for word in ("[red]shop", "busy", "hold", "1 waiting", *map(str, pids)):
+        assert word in plain.stdout
+    (pool,) = json.loads(as_json.stdout)["pools"]
+    assert (pool["server_pid"], pool["supervisor_pid"], pool["waiting"]) == (
+        server.pid,
+        supervisor,
+        1,
+    )
+    for worker in pool["workers"]:
+        assert worker["busy_for"] > 0
+        keys = ("state", "action", "calls", "errors", "timeouts", "restarts")
+        assert [worker[key] for key in keys] == ["busy", "hold", 1, 0, 0, 0]
+
+
+def test_status_with_no_pool(sandbox):
+    result = status(sandbox, "--json")
+    assert (result.returncode, json.loads(result.stdout)) == (1, {"pools": []})
+    assert "No pool is running" in result.stderr
+
+
+def test_status_watch_shows_rates(sandbox):
+    server = sandbox.gunicorn()
+    with (
+        load(server),
+        on_a_terminal(sandbox, "status", "--watch", "--temp-dir", sandbox.temp) as see,
+    ):
+        for text in ("calls/s", "waiting", "%", "run p50 <"):
+            see(text)
+
+
+def test_scale_loses_no_call(sandbox):
+    server = sandbox.gunicorn()
+    with load(server, threads=8):
+        for size in (6, 1, 3):
+            result = sandbox.cli("scale", "Kit", size, "--temp-dir", sandbox.temp)
+            assert result.returncode == 0, result.stderr
+            wait_until(lambda size=size: len(sandbox.processes("gsyncinvoke: worker")) == size)
+    assert "Kit (server" in sandbox.cli("scale", "Kat", 2, "--temp-dir", sandbox.temp).stderr
+
+
+def test_run_passes_on_the_exit_code_and_signals(sandbox, gate):
+    script = "import kit, sys; sys.exit(kit.sync.invoke().echo(7))"
+    assert sandbox.cli("run", "-A", "kit", "--", sys.executable, "-c", script).returncode == 7
+    process = sandbox.start(
+        *CLI, "run", "-A", "kit", sys.executable, "-c", "import tools; tools.wait_at('gate')"
+    )
+    gate.wait_for()
+    assert process.stop() == 128 + signal.SIGTERM
+    assert sandbox.leftovers() == []
+
+
+def test_run_serves_flasks_debug_server_and_picks_up_edits(sandbox):
+    source = "import kit\nfrom web import app\nkit.Kit.edition = lambda self: {}"
+    sandbox.write("app.py", source.format(1))
+    site = Site(free_port())
+    command = ("run", "-A", "app.py", "--", "flask", "run", "--debug", "--port", site.port)
+    process = sandbox.start(*CLI, *command)
+
+    def edition():
+        with contextlib.suppress(ConnectionError):
+            return site.value("edition")
+
+    assert wait_until(edition) == 1
+    process.wait_for_output("Debugger is active")
+    sandbox.write("app.py", source.format(2))
+    wait_until(lambda: edition() == 2)
+    os.killpg(process.pid, signal.SIGINT)
+    process.wait()

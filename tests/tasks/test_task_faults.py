@@ -1,0 +1,271 @@
+"""Crashes, freezes, clocks and outages, on each of the three databases."""
+
+import contextlib
+import glob
+import time
+from collections import Counter
+
+import psutil
+import pytest
+import sqlalchemy as sa
+from databases import make_engine
+from harness import CLI, freeze, lines, need, wait_for_death, wait_until
+from tasking import LEASE
+
+from gsyncinvoke.tasks._db.database import Database
+from gsyncinvoke.tasks._db.lease import Claim
+
+
+def let_leases_pass(shop, task_id, count):
+    """The holder renews its lease all the while, which is what is waited on."""
+    start = shop.column(task_id, "lease_until")
+    wait_until(lambda: shop.column(task_id, "lease_until") > start + count * LEASE * 1000)
+
+
+def kill_at_once(processes):
+    for strike in ("suspend", "kill"):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(process, strike)()
+    wait_for_death(*(process.pid for process in processes))
+
+
+def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
+    shop = leased_shop
+    for _ in range(4):
+        shop.dispatcher()
+    task_id = shop.submit("Pair", n=100, wait=[50])
+    racer = sandbox.start(*CLI, "tasks", "run", task_id)
+    gate.wait_for()
+    late = shop.cli("run", task_id)
+    assert (late.returncode, "live owner" in late.stderr) == (1, True)
+    let_leases_pass(shop, task_id, 5)
+    gate.open()
+    shop.assert_each_ran_once(task_id, 100)
+    assert shop.column(task_id, "attempt") == 1
+    assert racer.wait() in (0, 1)
+
+
+@pytest.mark.parametrize("victim", ["task ", "dispatcher", "worker Pair", "everything"])
+def test_a_kill_at_item_600_repeats_nothing(make_shop, url, sandbox, gate, victim):
+    shop = make_shop(url, lease=LEASE if victim == "everything" else 1000)
+    task_id = shop.submit("Pair", n=1000, wait=[600, 601])
+    shop.dispatcher()
+    gate.wait_for(2)
+    kill_at_once(sandbox.processes("" if victim == "everything" else f"gsyncinvoke: {victim}"))
+    gate.open()
+    if victim == "everything":
+        shop.dispatcher()
+    info = shop.wait_for(task_id)
+    in_doubt = [] if victim == "dispatcher" else [(600, True), (601, True)]
+    assert [(each.item, each.in_doubt) for each in shop.tasks.failures(task_id)] == in_doubt
+    assert (info.success, info.fail) == (1000 - len(in_doubt), len(in_doubt))
+    assert shop.runs(task_id) == Counter(range(1000))
+
+
+def test_kills_at_any_moment_repeat_nothing(shop):
+    def let_it_work():
+        mark = shop.tasks.get(task_id).success + 300
+        wait_until(lambda: shop.tasks.get(task_id).success > mark)
+
+    # More than it can finish, however slowly this test keeps up.
+    task_id = shop.submit("Pair", n=50_000, seconds=0.002)
+    shop.dispatcher()
+    for _ in range(3):
+        let_it_work()
+        kill_at_once([shop.runner()])
+    let_it_work()
+    shop.tasks.pause(task_id)
+    info, runs = shop.wait_for(task_id, "paused"), shop.runs(task_id)
+    in_doubt = {each.item for each in shop.tasks.failures(task_id) if each.in_doubt}
+    assert info.fail == len(in_doubt) <= 6
+    assert set(runs.values()) == {1}
+    assert set(runs) | in_doubt == set(range(info.success + info.fail))
+
+
+def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
+    task_id = shop.submit("Repeatable", n=1000, wait=[600, 601])
+    shop.dispatcher()
+    gate.wait_for(2)
+    wait_until(lambda: shop.tasks.get(task_id).success == 600)
+    kill_at_once([shop.runner()])
+    gate.open()
+    assert shop.wait_for(task_id).success == 1000
+    assert shop.runs(task_id) == Counter([*range(1000), 600, 601])
+
+
+def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate):
+    task_id = shop.submit("Repeatable", n=6000, listing="wait")
+    shop.dispatcher()
+    for crashes in range(1, 6):
+        gate.wait_for(crashes)
+        kill_at_once([shop.runner()])
+    assert "crashed 5 times" in shop.wait_for(task_id, "failed").memo
+    gate.open()
+    shop.tasks.retry(task_id)
+    shop.assert_each_ran_once(task_id, 6000)
+
+
+def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
+    shop = leased_shop
+    task_id = shop.submit(n=20, wait=[5])
+    first = shop.dispatcher()
+    gate.wait_for()
+    owner = shop.runner()
+    with shop.locked():
+        freeze(owner.pid)
+    shop.dispatcher()
+    shop.wait_for(task_id)
+    before = shop.sql("SELECT * FROM gsyncinvoke_tasks")
+    gate.open()
+    owner.resume()
+    first.wait_for_output("has passed to another owner")
+    wait_for_death(owner.pid)
+    assert shop.sql("SELECT * FROM gsyncinvoke_tasks") == before
+    assert shop.runs(task_id) == Counter(range(20))
+    assert [(each.item, each.in_doubt) for each in shop.tasks.failures(task_id)] == [(5, True)]
+
+
+FREEZE_IN_A_WRITE = """
+import os, signal, sys
+if os.environ.get("FREEZE"):
+    import sqlalchemy as sa
+    @sa.event.listens_for(sa.Engine, "after_cursor_execute")
+    def freeze(connection, cursor, statement, *_):
+        if "INSERT INTO gsyncinvoke_failures" in statement and not os.path.exists("frozen"):
+            open("frozen", "w").write(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_an_owner_frozen_in_a_transaction_loses_its_lock(leased_shop, sandbox):
+    shop = leased_shop
+    sandbox.write("site/sitecustomize.py", FREEZE_IN_A_WRITE)
+    task_id = shop.submit(n=10, false=[3])
+    path = f"{sandbox.path}/site:{sandbox.env['PYTHONPATH']}"
+    shop.dispatcher(env={"FREEZE": "1", "PYTHONPATH": path})
+    info = shop.wait_for(task_id)
+    assert lines(sandbox.path / "frozen")
+    assert (info.success, shop.runs(task_id)) == (9, Counter(range(10)))
+
+
+def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(leased_shop, gate):
+    shop = leased_shop
+    task_id = shop.submit("Pair", n=50, wait=[20, 21])
+    for _ in range(2):
+        shop.dispatcher()
+    gate.wait_for(2)
+    with shop.locked():
+        gate.open()
+        expiry = shop.column(task_id, "lease_until") / 1000
+        wait_until(lambda: time.time() > expiry + LEASE)
+    shop.assert_each_ran_once(task_id, 50)
+
+
+@pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
+    shop = leased_shop
+    task_id = shop.submit("Pair", n=50, wait=[20, 21])
+    dispatchers = [shop.dispatcher() for _ in range(2)]
+    gate.wait_for(2)
+    expiry = shop.column(task_id, "lease_until") / 1000
+    database.stop()
+    try:
+        gate.open()
+        wait_until(lambda: any("waits for the database" in each.output for each in dispatchers))
+        wait_until(lambda: time.time() > expiry + LEASE)
+    finally:
+        database.start()
+    shop.assert_each_ran_once(task_id, 50)
+
+
+@pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
+    task_id = shop.submit()
+    database = Database(shop.tasks._config, pinned=True)
+    claim = Claim(database, task_id, 1000, lambda _: False)
+    claim.take("holder", suspect=False)
+    tries = []
+    sa.event.listen(database._engine, "handle_error", tries.append)
+    is_postgresql = shop.url.startswith("postgresql")
+    blocked = (
+        "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+        if is_postgresql
+        else "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO gsync%'"
+    )
+    with make_engine(shop.url).connect() as rival:
+        # Each server sacrifices the transaction that noticed first, or has written less.
+        if is_postgresql:
+            rival.exec_driver_sql("SET deadlock_timeout = '1h'")
+        for number in range(20):
+            rival.exec_driver_sql(
+                f"INSERT INTO gsyncinvoke_failures VALUES ({task_id}, {number}, '0', '0', false)"
+            )
+        failed = [{"number": 0, "item": "0", "error": "no", "in_doubt": False}]
+        saving = background(claim.save, {"fail": 1}, failed)
+        wait_until(lambda: shop.sql(blocked))
+        rival.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {task_id}")
+    saving.result()
+    database.close()
+    assert "eadlock" in str(tries[0].original_exception)
+    assert (shop.tasks.get(task_id).fail, len(shop.tasks.failures(task_id))) == (1, 1)
+
+
+def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
+    task_id = shop.submit()
+    database = Database(shop.tasks._config, pinned=True)
+    answers = iter([False, True] * 10)
+
+    def run(work, lock_wait, real=database.run):
+        result = real(work, lock_wait)
+        if not next(answers):
+            raise sa.exc.OperationalError("", {}, ConnectionError("the answer was lost"))
+        return result
+
+    monkeypatch.setattr(database, "run", run)
+    claim = Claim(database, task_id, 1000, lambda _: False)
+    claim.take("holder", suspect=False)
+    claim.save({"fail": 1}, [{"number": 0, "item": "0", "error": "no", "in_doubt": False}])
+    claim.save({"success": 1}, [])
+    database.close()
+    info = shop.tasks.get(task_id)
+    assert (info.success, info.fail, len(shop.tasks.failures(task_id))) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("offset", ["+10m", "-10m"])
+def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, offset):
+    shop = leased_shop
+    library = need(glob.glob("/usr/lib/*/faketime/libfaketime.so.1"), "apt-get install faketime")
+    task_id = shop.submit(n=10, wait=[5])
+    shop.dispatcher()
+    gate.wait_for()
+    first = sandbox.processes()
+    clock = {"LD_PRELOAD": library[0], "FAKETIME": offset}
+    shop.dispatcher(env={**clock, "TZ": "Asia/Tokyo"})
+    let_leases_pass(shop, task_id, 2)
+    assert shop.column(task_id, "attempt") == 1
+    kill_at_once(first)
+    assert shop.wait_for(task_id).success == 9
+    assert shop.runs(task_id) == Counter(range(10))
+
+
+def test_a_cancelled_task_whose_owner_died_is_still_accounted_for(shop, gate):
+    task_id = shop.submit(n=10, wait=[5])
+    shop.dispatcher()
+    gate.wait_for()
+    shop.tasks.cancel(task_id)
+    kill_at_once([shop.runner()])
+    info = shop.wait_for(task_id, "cancelled")
+    assert (info.success, info.fail) == (5, 1)
+
+
+def test_nothing_outlives_its_dispatcher_while_the_database_is_locked(make_shop, sandbox, gate):
+    shop = make_shop(lease=LEASE)
+    shop.submit(n=10, wait=[5])
+    server = shop.dispatcher()
+    gate.wait_for()
+    with shop.locked():
+        gate.open()
+        server.wait_for_output("waits for the database")
+        kill_at_once([psutil.Process(server.pid), *sandbox.processes("gsyncinvoke: dispatcher")])
+        sandbox.wait_until_clean()
