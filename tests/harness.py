@@ -1,6 +1,7 @@
 """The one way that tests start real servers, wait for things and look for leaks."""
 
 import contextlib
+import inspect
 import json
 import operator
 import os
@@ -335,3 +336,8 @@ def on_a_terminal(sandbox, *arguments):
     finally:
         os.close(ours)
         os.close(theirs)
+
+
+def defaults(function):
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}

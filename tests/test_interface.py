@@ -1,16 +1,13 @@
 """The public surface, which every later release must keep."""
 
-import inspect
 import math
 import re
 import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, defaults
 
 import gsyncinvoke
-import gsyncinvoke.metrics
-import gsyncinvoke.tasks
 import gsyncinvoke.testing
 from gsyncinvoke import ConfigError, Driver, SyncInvoker
 
@@ -41,13 +38,7 @@ def test_the_public_names():
         "serving",
     ]
     assert sorted(gsyncinvoke.__all__) == sorted([*TREE, *others])
-    assert gsyncinvoke.tasks.__all__ == [
-        *("ItemFailure", "Task", "TaskInfo", "TaskNotFound", "TaskQueue", "TaskStatus")
-    ]
-    assert (gsyncinvoke.testing.__all__, gsyncinvoke.metrics.__all__) == (
-        ["inline"],
-        ["PoolCollector"],
-    )
+    assert gsyncinvoke.testing.__all__ == ["inline"]
 
 
 def test_the_error_tree():
@@ -56,10 +47,6 @@ def test_the_error_tree():
 
 
 def test_the_defaults():
-    def defaults(function):
-        parameters = inspect.signature(function).parameters.values()
-        return {each.name: each.default for each in parameters if each.default is not each.empty}
-
     assert defaults(SyncInvoker) == {
         "driver": None,
         "name": None,
@@ -74,11 +61,6 @@ def test_the_defaults():
     }
     assert defaults(SyncInvoker.invoke) == {"timeout": 15.0}
     assert defaults(gsyncinvoke.attach) == {"temp_dir": None, "run_tasks": True}
-    assert defaults(gsyncinvoke.tasks.TaskQueue) == {
-        "url": "sqlite:///tasks.db",
-        "processes": 4,
-        "lease": 30.0,
-    }
 
 
 @pytest.mark.parametrize(

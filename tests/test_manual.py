@@ -22,17 +22,23 @@ def test_it_builds_without_warnings(sandbox):
     assert result.returncode == 0, result.stderr
 
 
-def test_every_page_with_code_is_tested_here(sandbox):
-    pages = {path.stem for path in ROOT.glob("docs/*.rst") if write_code(sandbox, path)}
-    assert pages == {"calls", "tasks", "recipes", "timeouts", "running", "testing"}
+def test_every_page_with_code_is_named_by_a_test(sandbox):
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    pages = [path.name for path in ROOT.glob("docs/*.rst") if write_code(sandbox, path)]
+    assert pages
+    assert [page for page in pages if f"docs/{page}" not in tests] == []
 
 
 @pytest.mark.parametrize(
     ("page", "output"),
-    [("calls", ""), ("tasks", "from shop-1 to user 20"), ("recipes", "['a1b2'] charging 500")],
+    [
+        ("docs/calls.rst", ""),
+        ("docs/tasks.rst", "from shop-1 to user 20"),
+        ("docs/recipes.rst", "['a1b2'] charging 500"),
+    ],
 )
 def test_a_pages_script_runs(sandbox, page, output):
-    write_code(sandbox, f"docs/{page}.rst")
+    write_code(sandbox, page)
     result = sandbox.run(sys.executable, "main.py")
     assert result.returncode == 0, result.stderr
     assert output in result.stdout + result.stderr

@@ -4,6 +4,7 @@ from harness import wait_until
 from prometheus_client import CollectorRegistry
 from tools import BRIEF
 
+import gsyncinvoke.metrics
 from gsyncinvoke.metrics import PoolCollector
 
 
@@ -60,3 +61,7 @@ def test_histograms_add_up_over_buckets_and_workers(serve):
     assert [read("wait_seconds_bucket", le=bound) for bound in bounds] == [1, 1, 2, 3, 3]
     assert [read("run_seconds_bucket", le=bound) for bound in bounds] == [0, 1, 2, 2, 3]
     assert (read("wait_seconds_sum"), read("run_seconds_sum")) == (2.5, 100.625)
+
+
+def test_the_public_names():
+    assert gsyncinvoke.metrics.__all__ == ["PoolCollector"]

@@ -1,0 +1,19 @@
+"""The public surface of tasks, which every later release must keep."""
+
+from harness import defaults
+
+import gsyncinvoke.tasks
+
+
+def test_the_public_names():
+    assert gsyncinvoke.tasks.__all__ == [
+        *("ItemFailure", "Task", "TaskInfo", "TaskNotFound", "TaskQueue", "TaskStatus")
+    ]
+
+
+def test_the_defaults():
+    assert defaults(gsyncinvoke.tasks.TaskQueue) == {
+        "url": "sqlite:///tasks.db",
+        "processes": 4,
+        "lease": 30.0,
+    }
