@@ -1,11 +1,19 @@
 """Users' values on their way into the database and out.
 
 JSON is stored as ASCII, so that it survives any character set, and so do NUL and lone surrogates.
+
+A value that holds a UUID, Decimal, datetime or date is stored as "+" and then JSON. No JSON starts
+with "+", so no plain value can be taken for one. In that JSON, such a part is an object like
+{"$date": "2030-01-31"}, and a key of the user's that starts with "$" gets a second "$".
 """
 
 import json
-from datetime import datetime, timedelta, timezone
+from collections.abc import Callable
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from .._core.errors import ConfigError
 from ._model import TaskNotFound, TaskStatus
@@ -16,45 +24,141 @@ _DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MILLISECOND = timedelta(milliseconds=1)
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+_TYPED = "+"
 
 
 def to_json(value: object, what: str) -> str:
+    """The text to store. `what` names the value in an error."""
+    check = _Check(what)
     try:
+        check.visit(value, 0)
+        if check.is_typed:
+            value = _add_tags(value)
         text = _ENCODER.encode(value)
-        _check_keys(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(
-            f"{what} must be JSON: {error}. Use only dict, list, str, int, float, bool and None."
+            f"{what} must be JSON: {error}. Use only dict, list, str, int, float, bool, None, "
+            "UUID, Decimal, datetime and date."
         ) from None
     if len(text) > LARGEST_VALUE:
+        # The limit is on UTF-8, which can be a third as long as ASCII with escapes.
         plain = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        if (size := len(plain.encode(errors="surrogatepass"))) > LARGEST_VALUE:
-            raise ConfigError(
-                f"{what} takes {size} bytes as JSON, over the limit of {LARGEST_VALUE} (1 MiB). "
-                "Store the data elsewhere, and pass its id."
-            )
-    return text
+        if len(plain.encode(errors="surrogatepass")) > LARGEST_VALUE:
+            raise _too_large(what)
+    return _TYPED + text if check.is_typed else text
 
 
-def _check_keys(value: object, depth: int = 0) -> None:
-    if depth > _DEEPEST:
-        raise ValueError(f"it is nested more than {_DEEPEST} deep")
-    if isinstance(value, dict):
-        for key, part in value.items():
-            if not isinstance(key, str):
-                raise TypeError(f"a key of type {type(key).__name__} would come back as a string")
-            _check_keys(part, depth + 1)
-    elif isinstance(value, (list, tuple)):
-        for part in value:
-            _check_keys(part, depth + 1)
+def parse_json(text: str) -> Any:
+    """The value that `to_json` stored. Raises ValueError if the text is damaged."""
+    try:
+        if text.startswith(_TYPED):
+            return json.loads(text[1:], object_hook=_remove_tags)
+        return json.loads(text)
+    except (ArithmeticError, AttributeError, RecursionError, TypeError) as error:
+        raise ValueError(str(error)) from None
 
 
 def from_json(text: str) -> Any:
     """For showing. A damaged value is shown as it is stored."""
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return parse_json(text)
+    except ValueError:
         return text
+
+
+def display_json(value: object, **options: Any) -> str:
+    """Ordinary JSON, for people and other programs. A UUID, Decimal or time becomes a string."""
+    return json.dumps(
+        value, default=lambda v: v.isoformat() if isinstance(v, date) else str(v), **options
+    )
+
+
+class _Check:
+    """A walk over a value, which stops as soon as the value is certain to be too large."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._room = LARGEST_VALUE
+        self.is_typed = False
+
+    def visit(self, value: object, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise ValueError(f"it is nested more than {_DEEPEST} deep")
+        if isinstance(value, str):
+            self._take(len(value) + 2)
+        elif isinstance(value, int):
+            self._take(value.bit_length() // 4 or 1)
+        elif isinstance(value, dict):
+            self._take(2 * len(value) + 1)
+            for key, part in value.items():
+                if not isinstance(key, str):
+                    kind = type(key).__name__
+                    raise TypeError(f"a key of type {kind} would come back as a string")
+                self._take(len(key) + 2)
+                self.visit(part, depth + 1)
+        elif isinstance(value, (list, tuple)):
+            self._take(len(value) + 1)
+            for part in value:
+                self.visit(part, depth + 1)
+        elif value is None or isinstance(value, float):
+            self._take(3)
+        elif isinstance(value, (UUID, Decimal, date)):
+            self._take(len(str(value)))
+            self.is_typed = True
+        else:
+            raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+    def _take(self, least_bytes: int) -> None:
+        self._room -= least_bytes
+        if self._room < 0:
+            raise _too_large(self._what)
+
+
+def _too_large(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} is over the limit of {LARGEST_VALUE} bytes (1 MiB) as JSON. "
+        "Store the data elsewhere, and pass its id."
+    )
+
+
+def _add_tags(value: object) -> object:
+    if isinstance(value, dict):
+        return {"$" * key.startswith("$") + key: _add_tags(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_add_tags(part) for part in value]
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, datetime):
+        zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+        return {"$datetime": [datetime.isoformat(value), zone, value.fold]}
+    if isinstance(value, date):
+        return {"$date": date.isoformat(value)}
+    return {"$uuid" if isinstance(value, UUID) else "$decimal": str(value)}
+
+
+def _read_datetime(parts: list[Any]) -> datetime:
+    text, zone, fold = parts
+    moment = datetime.fromisoformat(text).replace(fold=fold)
+    try:
+        named = moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+    except ZoneInfoNotFoundError:
+        return moment
+    # This host may have other rules for the zone. The instant matters more than the zone's name.
+    return named if named.utcoffset() == moment.utcoffset() else moment
+
+
+_READERS: dict[str, Callable[[Any], object]] = {
+    "$uuid": UUID,
+    "$decimal": Decimal,
+    "$datetime": _read_datetime,
+    "$date": date.fromisoformat,
+}
+
+
+def _remove_tags(mapping: dict[str, Any]) -> object:
+    if len(mapping) == 1 and (tag := next(iter(mapping))) in _READERS:
+        return _READERS[tag](mapping[tag])
+    return {key.removeprefix("$"): part for key, part in mapping.items()}
 
 
 def check_label(name: str, value: object) -> None:
@@ -82,8 +186,9 @@ def not_found(task_id: object) -> TaskNotFound:
 
 
 def check_status(status: object) -> TaskStatus:
+    name = status.strip().lower() if isinstance(status, str) else status
     try:
-        return TaskStatus(status.strip().lower() if isinstance(status, str) else status)
+        return TaskStatus("cancelled" if name == "canceled" else name)
     except ValueError:
         raise ConfigError(f"status is {status!r}. Use one of {', '.join(TaskStatus)}.") from None
 

@@ -49,7 +49,7 @@ def test_search_is_exact_and_newest_first(shop):
     ("arguments", "words"),
     [
         ({"task": "Missing"}, "this queue has Count, Pair"),
-        ({"params": {"when": datetime.now()}}, "must be JSON"),
+        ({"params": {"when": {1, 2}}}, "must be JSON"),
         ({"params": {"x": float("nan")}}, "must be JSON"),
         ({"params": {1: 2}}, "come back as a string"),
         ({"params": {"x": "é" * 2**19}}, "1 MiB"),

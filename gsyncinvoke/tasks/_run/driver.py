@@ -15,7 +15,7 @@ from ..._core.text import describe_error
 from ..._protocol.runtime import Runtime
 from .._queue import TaskQueue
 from .._task import Task
-from .._values import LARGEST_VALUE, to_json
+from .._values import LARGEST_VALUE, parse_json, to_json
 
 _CHUNK = 5000
 _LONGEST_ERROR = 2**16
@@ -47,7 +47,7 @@ class TaskDriver(Driver):
         # In this order, so that a subclass's own __init__ sees the parameters.
         self._task = kind.__new__(kind)
         Task.__init__(
-            self._task, json.loads(briefing["params"]), owner=briefing["owner"], id=briefing["id"]
+            self._task, parse_json(briefing["params"]), owner=briefing["owner"], id=briefing["id"]
         )
         kind.__init__(self._task)
 
@@ -78,7 +78,7 @@ class TaskDriver(Driver):
 
     def do(self, item: str) -> ItemError | None:
         try:
-            result = self._task.do(json.loads(item))
+            result = self._task.do(parse_json(item))
         except Exception as error:
             return _complaint(error)
         if result is None:

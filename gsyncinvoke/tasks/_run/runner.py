@@ -1,6 +1,5 @@
 """A task's own process: it keeps the books and the lease, while workers run the user's code."""
 
-import json
 import math
 from collections.abc import Callable
 from time import monotonic
@@ -23,6 +22,7 @@ from .._db.database import Database
 from .._db.lease import Claim, ClaimLost
 from .._model import Options, QueueConfig, TaskStatus
 from .._outcome import capture, unwrap
+from .._values import parse_json
 from .driver import ItemError
 from .progress import TaskProgress
 from .scheduler import ItemScheduler
@@ -131,7 +131,7 @@ class Runner:
                 "Register the class there, then retry the task."
             )
         try:
-            json.loads(row.params)
+            parse_json(row.params)
         except (ValueError, RecursionError) as error:
             raise _Fatal(f"Its stored parameters are not JSON ({error}). Submit it anew.") from None
         log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
