@@ -7,12 +7,13 @@ import click
 from .._core.errors import Error
 from .._core.text import printable_lines
 from .._core.version import VERSION
+from .options import StrictGroup
 from .pools.run import run
 from .pools.status import scale, status
 from .tasks.commands import tasks
 
 
-class _Command(click.Group):
+class _Command(StrictGroup):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -1,7 +1,6 @@
 """`tasks` and its verbs."""
 
 import json
-import re
 from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -10,18 +9,19 @@ import click
 
 from ..._core.text import printable, printable_lines
 from ..application import app_option
+from ..options import StrictGroup
 from ..output import cells, make_console, make_table
 from .foreground import run, task_id, watch, work
 from .queues import Application, database_errors
+from .times import parse_age
 
 if TYPE_CHECKING:
     from ...tasks import TaskInfo
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-@click.group()
+@click.group(cls=StrictGroup)
 @app_option
 @click.pass_context
 def tasks(context: click.Context, apps: tuple[str, ...]) -> None:
@@ -61,14 +61,18 @@ def submit(app: Application, /, name: str, params: Any, **options: Any) -> None:
 
 @tasks.command("list")
 @click.option("--owner", help="Only this owner's.")
-@click.option("--status", help="Only those pending, running, paused, done, failed or cancelled.")
+@click.option(
+    "--status",
+    multiple=True,
+    help="Only those pending, running, paused, done, failed or cancelled. May be repeated.",
+)
 @click.option("--offset", default=0, help="Skip this many.")
 @click.option("--limit", default=20, show_default=True, help="Show at most this many.")
 @_json
 @click.pass_obj
-def list_tasks(app: Application, /, as_json: bool, **wanted: Any) -> None:
+def list_tasks(app: Application, /, as_json: bool, status: tuple[str, ...], **wanted: Any) -> None:
     """List tasks, the newest first."""
-    found = app.queue.search(**wanted)
+    found = app.admin.search([part for each in status for part in each.split(",")], **wanted)
     if as_json:
         click.echo(json.dumps([_plain(info) for info in found], indent=2))
         return
@@ -144,14 +148,11 @@ def retry(app: Application, task_id: int, in_doubt: bool) -> None:
 
 
 def _parse_age(_: click.Context, __: click.Parameter, text: str) -> float:
-    pattern = r"(\d{1,6}(?:\.\d+)?) *([smhdw]|(?:sec|second|min|minute|hour|day|week)s?)"
-    if text.strip() == "0":
-        return 0.0
-    if not (match := re.fullmatch(pattern, text.strip().lower())):
+    if (age := parse_age(text)) is None:
         raise click.BadParameter(
-            f"{text!r} is not an age. Give a number and a unit: 90m, 12h, 30d."
+            f"{text!r} is not an age. Give a number and a unit: 90min, 12h, 30d."
         )
-    return float(match[1]) * _UNITS[match[2][0]]
+    return age.total_seconds()
 
 
 @tasks.command()
@@ -161,13 +162,15 @@ def _parse_age(_: click.Context, __: click.Parameter, text: str) -> float:
     show_default=True,
     metavar="AGE",
     callback=_parse_age,
-    help="How long ago a task must have ended: 90m, 12h, 30d.",
+    help="How long ago a task must have ended: 90min, 12h, 30d.",
 )
+@click.option("--dry-run", is_flag=True, help="Only count them.")
 @click.pass_obj
-def prune(app: Application, older_than: float) -> None:
+def prune(app: Application, older_than: float, dry_run: bool) -> None:
     """Delete finished tasks past an age."""
-    count = app.queue._access.run("write", lambda store: store.prune(older_than))
-    click.echo(f"Deleted {count} finished task{'' if count == 1 else 's'}.")
+    count = app.admin.prune(older_than, dry_run)
+    verb = "Would delete" if dry_run else "Deleted"
+    click.echo(f"{verb} {count} finished task{'' if count == 1 else 's'}.")
 
 
 def _plain(info: "TaskInfo") -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..application import make_spec
 
 if TYPE_CHECKING:
     from ...tasks import TaskQueue
+    from ...tasks._admin import Admin
 
 
 class Application:
@@ -66,14 +67,24 @@ class Application:
             click.echo(f"Starting a new database: {printable(path)}", err=True)
         return queue
 
+    @cached_property
+    def admin(self) -> "Admin":
+        queue = self.queue
+        from ...tasks._admin import Admin
+
+        return Admin(queue)
+
     def _choose(self) -> "TaskQueue":
         if len(self.queues) == 1:
             return self.queues[0]
-        for app, module in zip(self._apps, self.spec.modules, strict=True):
-            chosen = getattr(sys.modules[module], app.partition(":")[2], None)
-            if chosen in self.queues:
-                return cast("TaskQueue", chosen)
-        raise ConfigError("There are several TaskQueues. Choose one with -A MODULE:VARIABLE.")
+        named = [
+            getattr(sys.modules[module], app.partition(":")[2], None)
+            for app, module in zip(self._apps, self.spec.modules, strict=True)
+        ]
+        chosen = [queue for queue in self.queues if any(queue is each for each in named)]
+        if len(chosen) != 1:
+            raise ConfigError("There are several TaskQueues. Choose one with -A MODULE:VARIABLE.")
+        return chosen[0]
 
 
 @contextmanager

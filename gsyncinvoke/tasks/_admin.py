@@ -1,0 +1,36 @@
+"""What the command line, the dashboard and the metrics need beyond TaskQueue's public methods."""
+
+from collections.abc import Sequence
+
+from ._db import reports
+from ._model import TaskInfo
+from ._queue import TaskQueue
+from ._values import check_status
+
+
+class Admin:
+    """An operator's access to one queue. Like the queue's own methods, none blocks a gevent hub."""
+
+    def __init__(self, queue: TaskQueue) -> None:
+        self.queue = queue
+        self._access = queue._access
+
+    def search(
+        self, statuses: Sequence[str], owner: str | None, offset: int, limit: int
+    ) -> list[TaskInfo]:
+        if not statuses:
+            return self.queue.search(owner=owner, offset=offset, limit=limit)
+        self.queue.search(offset=offset, limit=0)
+        found = [
+            info
+            for status in set(map(check_status, statuses))
+            for info in self.queue.search(owner=owner, status=status, limit=offset + limit)
+        ]
+        return sorted(found, key=lambda info: -info.id)[offset : offset + limit]
+
+    def prune(self, seconds: float, dry_run: bool) -> int:
+        if dry_run:
+            return self._access.run(
+                "read", lambda store: store.database.run(lambda c: reports.count_old(c, seconds))
+            )
+        return self._access.run("write", lambda store: store.prune(seconds))
