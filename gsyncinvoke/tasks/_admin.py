@@ -1,8 +1,13 @@
 """What the command line, the dashboard and the metrics need beyond TaskQueue's public methods."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 
+import sqlalchemy as sa
+
 from ._db import reports
+from ._db.database import Database
 from ._model import TaskInfo
 from ._queue import TaskQueue
 from ._values import check_status
@@ -13,7 +18,21 @@ class Admin:
 
     def __init__(self, queue: TaskQueue) -> None:
         self.queue = queue
+        self.config = queue._config
         self._access = queue._access
+
+    def missing_file(self) -> str | None:
+        """The path of the queue's SQLite file, if there is no such file yet."""
+        database = Database(self.config)
+        path = database.url.database or ""
+        is_missing = database.is_sqlite and os.path.isabs(path) and not os.path.exists(path)
+        return path if is_missing else None
+
+    def check_settings(self) -> None:
+        """Raise if a setting is wrong, but not if the database is down. Keeps no connection."""
+        with contextlib.suppress(sa.exc.OperationalError):
+            self.queue.search(limit=0)
+        self._access.close()
 
     def search(
         self, statuses: Sequence[str], owner: str | None, offset: int, limit: int

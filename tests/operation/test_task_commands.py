@@ -8,32 +8,28 @@ from harness import CLI, on_a_terminal, wait_until
 import gsyncinvoke
 
 
-def test_the_task_verbs(make_shop):
+def test_the_task_verbs(make_shop, cli):
     shop = make_shop()
-
-    def say(*arguments):
-        result = shop.cli(*arguments)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    assert say("submit", "Count", "--params", '{"n": 3, "raise": [1]}', "--owner", "me") == "1\n"
-    assert "paused" in say("pause", 1)
+    assert cli("submit", "Count", "--params", '{"n": 3, "raise": [1]}', "--owner", "me") == "1\n"
+    assert cli("pause", 1) == "Task 1 is paused.\n"
     assert "is paused. Resume it" in shop.cli("run", 1).stderr
-    assert "pending" in say("resume", 1)
-    assert "done  3/3  2 succeeded  1 failed" in say("run", 1)
+    assert cli("resume", 1) == "Task 1 is pending.\n"
+    result = shop.cli("run", 1)
+    assert result.returncode == 0, result.stderr
+    assert "done  3/3  2 succeeded  1 failed" in result.stdout
     assert "Task 1 is done" in shop.cli("run", 1).stderr
-    assert "done  3/3" in say("watch", 1)
-    assert "ValueError: bad item 1" in say("show", 1)
-    (listed,) = json.loads(say("list", "--json", "--owner", "me"))
+    assert "done  3/3" in cli("watch", 1)
+    assert "ValueError: bad item 1" in cli("show", 1)
+    (listed,) = json.loads(cli("list", "--json", "--owner", "me"))
     assert (listed["id"], listed["status"], listed["fail"]) == (1, "done", 1)
-    assert "again: 1" in say("retry", 1)
-    assert "Deleted 0" in say("prune", "--older-than", "0s")
-    assert "cancelled" in say("cancel", 1)
-    assert shop.cli("watch", 1).returncode == 1
-    assert "Deleted 0" in say("prune")
-    assert "Deleted 1" in say("prune", "--older-than", "0 days")
+    assert "again: 1" in cli("retry", 1)
+    assert "Deleted 0" in cli("prune", "--older-than", "0s")
+    assert cli("cancel", 1) == "Task 1 is cancelled.\n"
+    assert "not done, but cancelled" in cli("watch", 1, fails=True)
+    assert "Deleted 0" in cli("prune")
+    assert "Deleted 1" in cli("prune", "--older-than", "0 days")
     assert shop.sql("SELECT * FROM gsyncinvoke_items") == []
-    assert say("submit", "Count") == "2\n"
+    assert cli("submit", "Count") == "2\n"
 
 
 def test_prune_deletes_only_what_has_finished(shop):
@@ -59,11 +55,6 @@ def test_run_draws_a_bar_and_ctrl_c_hands_the_task_back(make_shop, sandbox):
     [
         (("tasks", "-A", "nowhere", "list"), "There is no module 'nowhere'"),
         (("tasks", "-A", "kit", "list"), "made no TaskQueue"),
-        (("tasks", "show", "9"), "There is no task 9"),
-        (("tasks", "submit", "Nope"), "this queue has Count"),
-        (("tasks", "submit", "Count", "--params", "{n: 1}"), "not JSON"),
-        (("tasks", "list", "--status", "gone"), "pending, running"),
-        (("tasks", "prune", "--older-than", "30"), "a number and a unit"),
         (("run", "-A", "kit", "--", "no-such-program"), "no program"),
         (("run", "-A", "nowhere", "--", "true"), "There is no module 'nowhere'"),
         (("scale", "Kit", "0"), "1<=x<=256"),
@@ -75,6 +66,19 @@ def test_a_mistake_gets_a_message(make_shop, sandbox, arguments, words):
     assert result.returncode != 0
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("show", "9"), "There is no task 9"),
+        (("submit", "Nope"), "this queue has Count"),
+        (("submit", "Count", "--params", "{n: 1}"), "not JSON"),
+        (("list", "--status", "gone"), "pending, running"),
+    ],
+)
+def test_a_wrong_argument_gets_a_message(cli, arguments, words):
+    assert words in cli(*arguments, fails=True)
 
 
 def test_a_new_database_is_announced_once(make_shop, sandbox):
@@ -91,7 +95,7 @@ def test_a_file_that_is_no_database_gets_a_message(make_shop, sandbox):
 def test_version_and_help_need_no_application(sandbox):
     assert gsyncinvoke.__version__ in sandbox.cli("--version").stdout
     assert "--older-than" in sandbox.cli("tasks", "prune", "--help").stdout
-    assert "-A" in sandbox.cli("tasks", "list").stderr
+    assert "Name the application's module with -A" in sandbox.cli("tasks", "list").stderr
 
 
 def test_run_hands_the_task_back_when_its_output_closes(make_shop, sandbox):

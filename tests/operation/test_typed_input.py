@@ -11,25 +11,6 @@ from gsyncinvoke._cli import main
 from gsyncinvoke._cli.tasks.times import parse_age
 
 
-@pytest.fixture
-def cli(make_shop, sandbox, monkeypatch):
-    """Runs `gsyncinvoke tasks ...`. Returns its output, after checking its exit code."""
-    make_shop()
-    monkeypatch.setenv("GSYNCINVOKE_APP", "jobs")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(sandbox.path)
-
-    def run(*arguments, fails=False, input=None):
-        sys.modules.pop("jobs", None)
-        result = CliRunner().invoke(
-            main, ["tasks", *map(str, arguments)], input=input, catch_exceptions=False
-        )
-        assert bool(result.exit_code) == fails, result.output
-        return result.output if fails else result.stdout
-
-    return run
-
-
 def listed(cli, *options, field="id"):
     return [each[field] for each in json.loads(cli("list", "--json", *options))]
 

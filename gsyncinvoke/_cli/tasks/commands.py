@@ -74,7 +74,7 @@ def list_tasks(app: Application, /, as_json: bool, status: tuple[str, ...], **wa
     """List tasks, the newest first."""
     found = app.admin.search([part for each in status for part in each.split(",")], **wanted)
     if as_json:
-        click.echo(json.dumps([_plain(info) for info in found], indent=2))
+        click.echo(json.dumps([_as_dict(info) for info in found], indent=2))
         return
     table = make_table(">id", "name", "owner", "status", ">total", ">success", ">fail", "created")
     for info in found:
@@ -98,7 +98,9 @@ def show(app: Application, task_id: int, offset: int, limit: int, as_json: bool)
     info = app.queue.get(task_id)
     failures = app.queue.failures(task_id, offset=offset, limit=limit)
     if as_json:
-        click.echo(json.dumps({**_plain(info), "failures": list(map(asdict, failures))}, indent=2))
+        click.echo(
+            json.dumps({**_as_dict(info), "failures": list(map(asdict, failures))}, indent=2)
+        )
         return
     console = make_console()
     for name, value in {**vars(info), "params": _json_text(info.params)}.items():
@@ -130,8 +132,8 @@ def _add_change(verb: str, text: str) -> None:
 
 
 _add_change("pause", "Start no more of a task's items.")
-_add_change("resume", "Let a paused task go on.")
-_add_change("cancel", "End a task for good.")
+_add_change("resume", "Continue a paused task.")
+_add_change("cancel", "End a task permanently.")
 
 
 @tasks.command()
@@ -173,7 +175,7 @@ def prune(app: Application, older_than: float, dry_run: bool) -> None:
     click.echo(f"{verb} {count} finished task{'' if count == 1 else 's'}.")
 
 
-def _plain(info: "TaskInfo") -> dict[str, Any]:
+def _as_dict(info: "TaskInfo") -> dict[str, Any]:
     fields = vars(info).items()
     return {name: v.isoformat() if isinstance(v, datetime) else v for name, v in fields}
 

@@ -1,4 +1,4 @@
-"""`tasks run`, `tasks work` and `tasks watch`, which stay until they are done or stopped."""
+"""`tasks run`, `tasks work` and `tasks watch`, which run until they are done or stopped."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ...tasks import TaskInfo
 
 _WATCH_INTERVAL = 0.2
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DRAINING = "Letting the running items finish. Ctrl-C stops them."
 
 task_id = click.argument("task_id", metavar="ID", type=int)
@@ -44,7 +44,7 @@ def watch(app: Application, task_id: int) -> None:
         while _show(show, info).ended_at is None:
             time.sleep(_WATCH_INTERVAL)
             info = app.queue.get(task_id)
-    _conclude(info)
+    _fail_unless_done(info)
 
 
 @click.command()
@@ -54,7 +54,7 @@ def watch(app: Application, task_id: int) -> None:
 def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     """Run one task here, in the foreground.
 
-    Declines a task that has finished, is paused or has a live owner. Ctrl-C hands the task back
+    Declines a task that has finished, is paused or is running elsewhere. Ctrl-C hands the task back
     after its running items.
     """
     queue = app.queue
@@ -66,7 +66,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     title = _title(queue.get(task_id))
     suspended: list[bool] = []
 
-    def mind() -> None:
+    def on_tick() -> None:
         if suspended:
             # Ctrl-Z, held back until now so that the database is not left locked.
             suspended.clear()
@@ -75,10 +75,10 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
             if books := runner.books:
                 show("running", books.total, books.success, books.fail)
         except (OSError, SystemExit):
-            # The terminal or the pipe has closed, which is no reason to cut items off.
+            # The terminal or the pipe has closed. The running items may still finish.
             runner.drain()
 
-    runner = Runner(queue._config, task_id, spec, temp_dir, mind)
+    runner = Runner(app.admin.config, task_id, spec, temp_dir, on_tick)
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, discovery.PoolDefinition) for each in app.definitions):
             os.environ[RUNTIME_VARIABLE] = stack.enter_context(serve(spec, temp_dir)).runtime.path
@@ -87,7 +87,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
         show = stack.enter_context(show_progress(title))
         runner.run(new_holder())
         info = _show(show, queue.get(task_id))
-    _conclude(info)
+    _fail_unless_done(info)
 
 
 @click.command()
@@ -98,14 +98,8 @@ def work(app: Application, temp_dir: str | None) -> None:
 
     TERM or Ctrl-C lets the running items finish, and hands their tasks back.
     """
-    queues = app.queues
-    import sqlalchemy
-
-    for queue in queues:
-        # A wrong setting ends the command here. A database that is down is waited for.
-        with contextlib.suppress(sqlalchemy.exc.OperationalError):
-            queue.search(limit=0)
-        queue._access.close()
+    for admin in app.admins:
+        admin.check_settings()
     stopping: list[bool] = []
     with serve(app.spec, temp_dir, longest_stop=math.inf) as generation:
         _on_stop(lambda: stopping.append(True), generation.hurry)
@@ -114,14 +108,16 @@ def work(app: Application, temp_dir: str | None) -> None:
             generation.mind()
 
 
-def _on_stop(drain: Callable[[], None], hurry: Callable[[], None]) -> None:
+def _on_stop(drain: Callable[[], None], stop_now: Callable[[], None]) -> None:
+    """The first signal lets the running items finish. A Ctrl-C after that stops them."""
+
     def first(number: int, _: object) -> None:
-        signal.signal(signal.SIGINT, lambda *_: hurry())
+        signal.signal(signal.SIGINT, lambda *_: stop_now())
         if number == signal.SIGINT:
             os.write(2, f"\n{_DRAINING}\n".encode())
         drain()
 
-    for number in _STOPS:
+    for number in _STOP_SIGNALS:
         # nohup has asked for HUP to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, first)
@@ -136,7 +132,7 @@ def _show(show: Show, info: "TaskInfo") -> "TaskInfo":
     return info
 
 
-def _conclude(info: "TaskInfo") -> None:
+def _fail_unless_done(info: "TaskInfo") -> None:
     if info.status != "done":
         memo = info.memo and f": {printable_lines(info.memo)}"
         raise click.ClickException(

@@ -13,10 +13,12 @@ from ..output import duration, make_console
 Show = Callable[[str, int, int, int], None]
 
 _RATE_WINDOW = 10.0
-_BETWEEN_LINES = 1.0
+_LINE_INTERVAL = 1.0
 
 
-class _Pace:
+class _ProgressText:
+    """Describes progress, with the rate of the last few seconds and the time left."""
+
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
 
@@ -28,7 +30,7 @@ class _Pace:
         if not total:
             return f"{status}  listing its items" if status == "running" else text
         samples.append((now, ended))
-        # The window reaches back as far as it must to hold some progress.
+        # For slow items the window grows, so that it always holds some progress.
         while len(samples) > 2 and now - samples[1][0] > _RATE_WINDOW and samples[1][1] < ended:
             samples.popleft()
         if ended <= samples[0][1]:
@@ -42,14 +44,14 @@ class _Pace:
 
 @contextlib.contextmanager
 def show_progress(title: str) -> Iterator[Show]:
-    console, pace = make_console(), _Pace()
+    console, progress_text = make_console(), _ProgressText()
     if not console.is_terminal:
         last: tuple[float, str, int] = (0.0, "", 0)
 
         def line(status: str, total: int, success: int, fail: int) -> None:
             nonlocal last
-            text = pace.describe(status, total, success, fail)
-            has_moved = success + fail != last[2] and monotonic() - last[0] >= _BETWEEN_LINES
+            text = progress_text.describe(status, total, success, fail)
+            has_moved = success + fail != last[2] and monotonic() - last[0] >= _LINE_INTERVAL
             if status != last[1] or has_moved:
                 last = (monotonic(), status, success + fail)
                 console.print(f"{title}  {text}")
@@ -65,7 +67,7 @@ def show_progress(title: str) -> Iterator[Show]:
         bar = progress.add_task(title, total=None, text="")
 
         def draw(status: str, total: int, success: int, fail: int) -> None:
-            text = pace.describe(status, total, success, fail)
+            text = progress_text.describe(status, total, success, fail)
             progress.update(
                 bar, total=total or None, completed=success + fail, text=text, refresh=True
             )

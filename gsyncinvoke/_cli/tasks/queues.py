@@ -1,6 +1,5 @@
 """Finding the application's task queue."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Application:
-    """Imports nothing until it is asked, so that `--help` needs no application."""
+    """The modules that -A names. They are imported on first use, so `--help` needs none."""
 
     def __init__(self, apps: tuple[str, ...]) -> None:
         self._apps = apps
@@ -56,23 +55,24 @@ class Application:
         return [cast("TaskQueue", each.source) for each in found]
 
     @cached_property
-    def queue(self) -> "TaskQueue":
-        queue = self._choose()
-        from ...tasks._db.database import Database
+    def admins(self) -> "list[Admin]":
+        # First, because it explains a missing SQLAlchemy.
+        queues = self.queues
+        from ...tasks._admin import Admin
 
-        database = Database(queue._config)
-        # A relative path leads somewhere else from each directory.
-        path = database.url.database or ""
-        if database.is_sqlite and os.path.isabs(path) and not os.path.exists(path):
-            click.echo(f"Starting a new database: {printable(path)}", err=True)
-        return queue
+        return [Admin(queue) for queue in queues]
 
     @cached_property
     def admin(self) -> "Admin":
-        queue = self.queue
-        from ...tasks._admin import Admin
+        admin = self.admins[self.queues.index(self._choose())]
+        # A relative path names another file in each directory, so this may be a mistake.
+        if path := admin.missing_file():
+            click.echo(f"Starting a new database: {printable(path)}", err=True)
+        return admin
 
-        return Admin(queue)
+    @property
+    def queue(self) -> "TaskQueue":
+        return self.admin.queue
 
     def _choose(self) -> "TaskQueue":
         if len(self.queues) == 1:
@@ -89,6 +89,7 @@ class Application:
 
 @contextmanager
 def database_errors() -> Iterator[None]:
+    """Turn an error of SQLAlchemy's into a message, with no traceback and no SQL."""
     try:
         yield
     except Exception as error:

@@ -1,0 +1,25 @@
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from gsyncinvoke._cli import main
+
+
+@pytest.fixture
+def cli(make_shop, sandbox, monkeypatch):
+    """Runs `gsyncinvoke tasks ...` in this process, for verbs that start no other."""
+    make_shop()
+    monkeypatch.setenv("GSYNCINVOKE_APP", "jobs")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(sandbox.path)
+
+    def run(*arguments, fails=False, input=None):
+        sys.modules.pop("jobs", None)
+        result = CliRunner().invoke(
+            main, ["tasks", *map(str, arguments)], input=input, catch_exceptions=False
+        )
+        assert bool(result.exit_code) == fails, result.output
+        return result.output if fails else result.stdout
+
+    return run
