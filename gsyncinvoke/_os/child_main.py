@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import fcntl
 import gc
+import io
 import os
 import resource
 import signal
@@ -18,12 +19,14 @@ from setproctitle import setproctitle
 from .._core.errors import Error
 from . import native
 from .control_socket import ControlSocket
-from .log import flush_output
 
 DUMP_SIGNAL = signal.SIGUSR2
 # systemd sends these to every process of a service. Ours stop when the server has no more use for
 # them, and not before.
 _WITHSTOOD = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+# A caller may be waiting to hear that this process has failed.
+_LONGEST_FAILED_EXIT = 0.25
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -46,13 +49,15 @@ def close_all_but(keep: Iterable[int]) -> None:
 def live(
     title: str, main: Callable[[ControlSocket], None], link: ControlSocket, tether: int, log: int
 ) -> NoReturn:
-    code = 1
+    code, returned = 1, False
     try:
         os.setsid()
         # The supervisor's objects must never be collected here: their descriptors are closed.
         gc.freeze()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        withstand_signals()
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         close_all_but((link.fd, tether, log))
         if tether >= 0:
             _die_with_supervisor(tether)
@@ -60,19 +65,59 @@ def live(
         faulthandler.enable(link.fd)
         faulthandler.register(DUMP_SIGNAL, link.fd)
         os.register_at_fork(after_in_child=_obey_signals)
+        # The first to be registered runs last.
+        atexit.register(flush_files)
         main(link)
-        code = 0
+        code, returned = 0, True
+        link.send("exiting")
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if code:
             link.send("failed", explain(stop))
     except BaseException as error:
-        link.send("failed", explain(error))
+        if not returned:
+            link.send("failed", explain(error))
     finally:
-        with contextlib.suppress(BaseException):
-            atexit._run_exitfuncs()
-        flush_output()
-        os._exit(code & 0xFF)
+        try:
+            if not returned:
+                native.start_new_thread(_exit_after, (_LONGEST_FAILED_EXIT, code))
+            _exit_as_python_does(code & 0xFF)
+        finally:
+            os._exit(code & 0xFF)
+
+
+def _exit_as_python_does(code: int) -> None:
+    """Join threads, run atexit and finalize objects.
+
+    SystemExit would do the same, but it would first unwind the parent's frames. Those must stay:
+    they keep the parent's objects from closing descriptors whose numbers are now in other use.
+    """
+    import ctypes
+
+    # Also now, in case a thread never ends and this process is killed.
+    flush_files()
+    ctypes.pythonapi.Py_Exit(code)
+
+
+def _exit_after(seconds: float, code: int) -> None:
+    native.sleep(seconds)
+    os._exit(code & 0xFF)
+
+
+def exit_now(code: int = 0) -> NoReturn:
+    """Save what open files have buffered, and exit without waiting for any thread."""
+    flush_files()
+    os._exit(code)
+
+
+def flush_files() -> None:
+    """Python's own exit loses the buffer of a file that a reference cycle holds."""
+    files = [each for each in gc.get_objects() if type(each) in _BUFFERED]
+    for file in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            # Flushing a reader would wait for a thread that is blocked in it.
+            if file.writable():
+                file.flush()
 
 
 def explain(error: BaseException) -> str:

@@ -19,7 +19,8 @@ _FIRST_FRAME = 'File "<string>", line 1 in <module>'
 
 
 class Child:
-    def __init__(self, pid: int, link: int = -1, tether: int = -1) -> None:
+    def __init__(self, pid: int, link: int = -1, tether: int = -1, title: str = "") -> None:
+        self.title = title
         self.pid = pid
         self.link = link
         self.tether = tether
@@ -93,6 +94,9 @@ class Children:
             their_tether, tether = os.pipe()
             ours.callback(os.close, tether)
             theirs.callback(os.close, their_tether)
+            # Held back until the child has its handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             if (pid := os.fork()) == 0:
                 child_main.live(
                     title,
@@ -103,7 +107,7 @@ class Children:
                 )
             ours.pop_all()
         os.set_blocking(link, False)
-        child = self._by_link[link] = self.adopt(Child(pid, link, tether))
+        child = self._by_link[link] = self.adopt(Child(pid, link, tether, title))
         self._poller.register(link, POLLIN)
         return child
 

@@ -1,0 +1,37 @@
+"""A worker exits as Python does."""
+
+import sys
+
+import pytest
+from harness import lines, wait_for_death
+
+from gsyncinvoke import WorkerLost
+
+SCRIPT = """
+import gsyncinvoke, leaving
+with gsyncinvoke.serving("leaving"):
+    leaving.sync.invoke().leave_work()
+"""
+
+
+@pytest.mark.parametrize("occasion", ["stop", "max_calls"])
+def test_files_threads_and_executors_are_finished(serve, sandbox, capfd, occasion):
+    if occasion == "stop":
+        log = sandbox.run(sys.executable, "-c", SCRIPT).stderr
+    else:
+        sync = serve("leaving", max_calls=1)
+        (worker,) = sync.worker_info()
+        sync.invoke().leave_work()
+        wait_for_death(worker.pid)
+        log = capfd.readouterr().err
+    *work, last = lines(sandbox.path / "exit")
+    assert (sorted(work), last) == (["process", "queued job", "running job", "thread"], "atexit")
+    assert (lines(sandbox.path / "text"), lines(sandbox.path / "c")) == (["text"], ["from C"])
+    assert list(sandbox.temp.glob("scratch*")) == []
+    assert [line for line in log.splitlines() if "[INFO]" not in line] == []
+
+
+def test_a_call_that_exits_is_not_held_up_by_a_thread(serve, sandbox):
+    with pytest.raises(WorkerLost, match="code 4"):
+        serve("leaving").invoke(1000).leave_an_endless_thread(then_exit=True)
+    assert lines(sandbox.path / "text") == ["text"]
