@@ -7,10 +7,12 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .._core import discovery
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from .._core.version import VERSION
 from .._os.log import LogTarget
+from .._protocol.runtime import Runtime
 
 # What a holder can write into the lifeline.
 STOP = b"s"
@@ -60,3 +62,15 @@ class Spec:
             )
         pool = data["private_pool"] and Settings(**data["private_pool"])
         return cls(**{**data, "log": LogTarget(**data["log"]), "private_pool": pool})
+
+
+def write_factory(runtime: Runtime, factory: str, argument: Any) -> None:
+    """In a file, because an argument may be large or secret, and a command line is neither."""
+    with open(f"{runtime.path}/factory", "w", encoding="utf-8") as file:
+        json.dump([factory, argument], file)
+
+
+def load_factory(runtime: Runtime, modules: list[str]) -> Any:
+    with open(f"{runtime.path}/factory", encoding="utf-8") as file:
+        factory, argument = json.load(file)
+    return discovery.resolve(factory)(argument)

@@ -118,12 +118,12 @@ class Supervisor:
         if self._probe is not None:
             self._probe.child.kill()
         # Services first: the tasks that they are finishing may call the pools.
-        while any(service.child for service in self._services):
+        while any(service.child.process for service in self._services):
             hurry = hurry or monotonic() < self._hurry_until
             for service in self._services:
                 service.close(monotonic(), hurry=hurry)
             wake = min(self._step_services(), self._step_pools())
-            self._wait(wake if any(service.child for service in self._services) else 0.0)
+            self._wait(wake if any(service.child.process for service in self._services) else 0.0)
         hurry = hurry or monotonic() < self._hurry_until
         grace = HURRIED if hurry else ABANDON if self._spec.private_pool else DRAIN
         for pool in self._pools.values():
@@ -156,7 +156,7 @@ class Supervisor:
                 )
         for service in self._services:
             service.close(now, hurry=False)
-        self._services = [service for service in self._services if service.child] + [
+        self._services = [service for service in self._services if service.child.process] + [
             Service(each, self._runtime, self._spec, self._children, self._log_file)
             for each in plan.services
         ]

@@ -1,0 +1,60 @@
+"""Starting a pool that no module defines, for the process that starts it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from .._caller.client import Client
+from .._core.settings import Settings
+from .._supervisor.spec import Spec, write_factory
+from .generation import Generation
+
+_LONGEST_STOP = 15.0
+
+
+class PrivatePool:
+    """A running pool that only this process calls."""
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+
+    def call(
+        self, action: str, args: tuple[Any, ...], timeout: float, queue_timeout: float | None = None
+    ) -> Any:
+        """If `queue_timeout` is set, time in the queue does not count against `timeout`."""
+        message: Any = (action, None, args, {})
+        return self._client.call(self._settings, message, timeout, monotonic(), queue_timeout)
+
+    def renew(self) -> None:
+        """Replace each worker after its call."""
+        self._client.renew_workers()
+
+
+@contextlib.contextmanager
+def start_pool(
+    settings: Settings,
+    factory: str,
+    argument: Any,
+    spec: Spec,
+    temp_dir: str | os.PathLike[str] | None,
+) -> Iterator[PrivatePool]:
+    """Run a pool while the block runs. Raises ConfigError or OSError if it cannot start.
+
+    `factory` is "module:function". Each worker calls it with `argument`, which is JSON, and gets
+    what builds its driver. `spec` gives the workers their path, user and log.
+    """
+    loader = "gsyncinvoke._supervisor.spec:load_factory"
+    generation = Generation(
+        replace(spec, private_pool=settings, private_factory=loader, watch=False), temp_dir
+    )
+    try:
+        write_factory(generation.runtime, factory, argument)
+        generation.start()
+        with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
+            yield PrivatePool(client, settings)
+    finally:
+        generation.stop(_LONGEST_STOP)
