@@ -2,15 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from typing import TypeVar
 
 import sqlalchemy as sa
 
+from .._core.errors import ConfigError
 from ._db import reports
 from ._db.database import Database
 from ._model import TaskInfo
 from ._queue import TaskQueue
 from ._values import check_status
+
+T = TypeVar("T")
 
 
 class Admin:
@@ -20,6 +25,18 @@ class Admin:
         self.queue = queue
         self.config = queue._config
         self._access = queue._access
+
+    @property
+    def names(self) -> list[str]:
+        """The registered tasks and jobs."""
+        return list(self.config.options)
+
+    def moment_after(self, delay: timedelta) -> datetime:
+        """By the database's clock, which is the one that dispatchers and `prune` use."""
+        try:
+            return self._read(reports.now) + delay
+        except OverflowError:
+            raise ConfigError("That time is after the year 9999. Give an earlier one.") from None
 
     def missing_file(self) -> str | None:
         """The path of the queue's SQLite file, if there is no such file yet."""
@@ -49,7 +66,8 @@ class Admin:
 
     def prune(self, seconds: float, dry_run: bool) -> int:
         if dry_run:
-            return self._access.run(
-                "read", lambda store: store.database.run(lambda c: reports.count_old(c, seconds))
-            )
+            return self._read(lambda connection: reports.count_old(connection, seconds))
         return self._access.run("write", lambda store: store.prune(seconds))
+
+    def _read(self, work: Callable[[sa.Connection], T]) -> T:
+        return self._access.run("read", lambda store: store.database.run(work))

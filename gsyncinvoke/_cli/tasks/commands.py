@@ -1,22 +1,18 @@
 """`tasks` and its verbs."""
 
-import json
-from dataclasses import asdict
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
 
 import click
 
-from ..._core.text import printable, printable_lines
 from ..application import app_option
 from ..options import StrictGroup
-from ..output import cells, make_console, make_table
 from .foreground import run, task_id, watch, work
+from .listing import print_json, print_task, print_tasks
+from .params import combine, match_name, read_param, read_params
 from .queues import Application, database_errors
-from .times import parse_age
-
-if TYPE_CHECKING:
-    from ...tasks import TaskInfo
+from .times import read_older_than, read_run_at
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -29,7 +25,7 @@ def tasks(context: click.Context, apps: tuple[str, ...]) -> None:
 
     \b
     Example:
-      gsyncinvoke tasks -A drivers submit SendCoupon --params '{"coupon": 7}'
+      gsyncinvoke tasks -A drivers submit SendCoupon --param coupon=7
       gsyncinvoke tasks -A drivers watch 1
     """
     context.obj = Application(apps)
@@ -40,23 +36,57 @@ for _command in (run, watch, work):
     tasks.add_command(_command)
 
 
-def _parse_params(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"""not JSON ({error}). Write it as '{{"days": 30}}'.""") from None
+def _read_with(read: Callable[[str], object]) -> Callable[..., object]:
+    """An option's callback, which reads each value that was given."""
+
+    def callback(_: click.Context, option: click.Parameter, given: Any) -> object:
+        if option.multiple:
+            return list(map(read, given))
+        return None if given is None else read(given)
+
+    return callback
 
 
 @tasks.command()
 @click.argument("name")
-@click.option("--params", metavar="JSON", callback=_parse_params, help="The task's parameters.")
+@click.option(
+    "--params",
+    metavar="JSON",
+    callback=_read_with(read_params),
+    help="The task's parameters. @FILE reads a file, and - reads standard input.",
+)
+@click.option(
+    "--param",
+    "pairs",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_read_with(read_param),
+    help="One parameter. VALUE is JSON or plain text. May be repeated.",
+)
 @click.option("--owner", help="Whose task it is.")
 @click.option("--key", help="While a task with this key is unfinished, print its id instead.")
 @click.option("--priority", default=0, help="A higher one starts sooner.")
+@click.option(
+    "--run-at",
+    metavar="TIME",
+    callback=_read_with(read_run_at),
+    help="Not before this time: '2030-01-31 09:00Z', '2030-01-31 09:00 Europe/Berlin', 'in 2h'.",
+)
 @click.pass_obj
-def submit(app: Application, /, name: str, params: Any, **options: Any) -> None:
+def submit(
+    app: Application,
+    /,
+    name: str,
+    params: Any,
+    pairs: list[tuple[str, Any]],
+    run_at: datetime | timedelta | None,
+    **options: Any,
+) -> None:
     """Store a task, and print its id."""
-    click.echo(app.queue.submit(name, params, **options))
+    params, name = combine(params, pairs), match_name(name, app.admin.names)
+    if isinstance(run_at, timedelta):
+        run_at = app.admin.moment_after(run_at)
+    click.echo(app.queue.submit(name, params, run_at=run_at, **options))
 
 
 @tasks.command("list")
@@ -74,15 +104,9 @@ def list_tasks(app: Application, /, as_json: bool, status: tuple[str, ...], **wa
     """List tasks, the newest first."""
     found = app.admin.search([part for each in status for part in each.split(",")], **wanted)
     if as_json:
-        click.echo(json.dumps([_as_dict(info) for info in found], indent=2))
-        return
-    table = make_table(">id", "name", "owner", "status", ">total", ">success", ">fail", "created")
-    for info in found:
-        counts = info.total, info.success, info.fail
-        table.add_row(
-            *cells(info.id, info.name, info.owner, info.status, *counts, _time(info.created_at))
-        )
-    make_console().print(table if found else "No tasks.")
+        print_json(list(map(vars, found)))
+    else:
+        print_tasks(found)
 
 
 @tasks.command()
@@ -98,25 +122,11 @@ def show(app: Application, task_id: int, offset: int, limit: int, as_json: bool)
     info = app.queue.get(task_id)
     failures = app.queue.failures(task_id, offset=offset, limit=limit)
     if as_json:
-        click.echo(
-            json.dumps({**_as_dict(info), "failures": list(map(asdict, failures))}, indent=2)
-        )
+        print_json({**vars(info), "failures": list(map(vars, failures))})
         return
-    console = make_console()
-    for name, value in {**vars(info), "params": _json_text(info.params)}.items():
-        text = _time(value) if isinstance(value, datetime) else "" if value is None else str(value)
-        lines = printable_lines(text) if name == "memo" else printable(text)
-        console.print(f"{name:12} {lines}".replace("\n", "\n" + " " * 13).rstrip(), soft_wrap=True)
-    if failures:
-        table = make_table("failed item", "in doubt", "error")
-        for each in failures:
-            table.add_row(
-                *cells(_json_text(each.item), "yes" if each.in_doubt else "no", each.error)
-            )
-        console.print()
-        console.print(table)
+    print_task(vars(info), failures)
     if (more := info.fail - offset - len(failures)) > 0:
-        console.print(f"{more} more failed; see them with --offset {offset + len(failures)}.")
+        click.echo(f"{more} more failed; see them with --offset {offset + len(failures)}.")
 
 
 def _add_change(verb: str, text: str) -> None:
@@ -149,40 +159,28 @@ def retry(app: Application, task_id: int, in_doubt: bool) -> None:
         click.echo("Items in doubt are left out. --in-doubt runs them too.")
 
 
-def _parse_age(_: click.Context, __: click.Parameter, text: str) -> float:
-    if (age := parse_age(text)) is None:
-        raise click.BadParameter(
-            f"{text!r} is not an age. Give a number and a unit: 90min, 12h, 30d."
-        )
-    return age.total_seconds()
-
-
 @tasks.command()
 @click.option(
     "--older-than",
     default="30d",
     show_default=True,
     metavar="AGE",
-    callback=_parse_age,
-    help="How long ago a task must have ended: 90min, 12h, 30d.",
+    callback=_read_with(read_older_than),
+    help="How long ago a task must have ended (90min, 12h, 30d), or before which date, in UTC.",
 )
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @click.pass_obj
-def prune(app: Application, older_than: float, dry_run: bool) -> None:
+def prune(app: Application, older_than: timedelta | datetime, dry_run: bool) -> None:
     """Delete finished tasks past an age."""
-    count = app.admin.prune(older_than, dry_run)
+    age, before = older_than, ""
+    if isinstance(age, datetime):
+        moment, now = age, app.admin.moment_after(timedelta())
+        if moment > now:
+            raise click.UsageError(
+                "--older-than is in the future. To delete every finished task, give 0."
+            )
+        age = now - moment
+        before = f" that ended before {moment.isoformat(' ')}"
+    count = app.admin.prune(age.total_seconds(), dry_run)
     verb = "Would delete" if dry_run else "Deleted"
-    click.echo(f"{verb} {count} finished task{'' if count == 1 else 's'}.")
-
-
-def _as_dict(info: "TaskInfo") -> dict[str, Any]:
-    fields = vars(info).items()
-    return {name: v.isoformat() if isinstance(v, datetime) else v for name, v in fields}
-
-
-def _json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _time(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%d %H:%M:%SZ")
+    click.echo(f"{verb} {count} finished task{'' if count == 1 else 's'}{before}.")
