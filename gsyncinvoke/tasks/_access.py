@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._db.store import Store
 
 T = TypeVar("T")
-Lane = Literal["read", "write", "join"]
+Purpose = Literal["read", "write", "join"]
 
 # Apart, so that a read never queues behind writes that wait for a lock, and a transaction that
 # holds the lock never queues behind them either. Threads start as they are needed.
@@ -22,7 +22,7 @@ _THREADS = {"read": 2, "write": 8, "join": 64}
 # These yield to the hub by themselves, and their sockets cannot move to another thread.
 _COOPERATIVE = ("pymysql", "pg8000", "mysqlconnector", "cymysql")
 
-_pools: "weakref.WeakKeyDictionary[Any, dict[Lane, Any]]" = weakref.WeakKeyDictionary()
+_pools: "weakref.WeakKeyDictionary[Any, dict[Purpose, Any]]" = weakref.WeakKeyDictionary()
 _everyone: "weakref.WeakSet[Access]" = weakref.WeakSet()
 
 
@@ -34,10 +34,10 @@ class Access:
         self._joinable: set[object] = set()
         _everyone.add(self)
 
-    def run(self, lane: Lane, work: "Callable[[Store], T]") -> T:
+    def run(self, purpose: Purpose, work: "Callable[[Store], T]") -> T:
         if (hub := native.current_hub()) is None:
             return work(self._store(0))
-        return _off_hub(hub, lane, lambda: work(self._store(native.get_ident())))
+        return _off_hub(hub, purpose, lambda: work(self._store(native.get_ident())))
 
     def submit_within(self, connection: Any, row: dict[str, Any]) -> int:
         import sqlalchemy
@@ -73,17 +73,17 @@ class Access:
         return self._stores[thread]
 
 
-def _off_hub(hub: Any, lane: Lane, work: Callable[[], T]) -> T:
+def _off_hub(hub: Any, purpose: Purpose, work: Callable[[], T]) -> T:
     from gevent.threadpool import ThreadPool
 
     pools = _pools.setdefault(hub, {})
-    if lane not in pools:
-        pools[lane] = ThreadPool(_THREADS[lane], hub)
-    job = pools[lane].spawn(capture, work)
+    if purpose not in pools:
+        pools[purpose] = ThreadPool(_THREADS[purpose], hub)
+    job = pools[purpose].spawn(capture, work)
     try:
         outcome: Outcome[T] = job.get()
     finally:
-        if lane == "join":
+        if purpose == "join":
             # Even an interrupted caller must not have its connection back while a thread uses it.
             job.wait()
     return unwrap(outcome)

@@ -13,7 +13,7 @@ from harness import CLI, freeze, lines, need, wait_for_death, wait_until
 from tasking import LEASE
 
 from gsyncinvoke.tasks._db.database import Database
-from gsyncinvoke.tasks._db.lease import Claim
+from gsyncinvoke.tasks._db.lease import Lease
 
 
 def let_leases_pass(shop, task_id, count):
@@ -183,8 +183,8 @@ def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
 def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
     task_id = shop.submit()
     database = Database(shop.tasks._config, pinned=True)
-    claim = Claim(database, task_id, 1000, lambda _: False)
-    claim.take("holder", suspect=False)
+    lease = Lease(database, task_id, 1000, lambda _: False)
+    lease.take("holder", suspect=False)
     tries = []
     sa.event.listen(database._engine, "handle_error", tries.append)
     is_postgresql = shop.url.startswith("postgresql")
@@ -202,7 +202,7 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
                 f"INSERT INTO gsyncinvoke_failures VALUES ({task_id}, {number}, '0', '0', false)"
             )
         failed = [{"number": 0, "item": "0", "error": "no", "in_doubt": False}]
-        saving = background(claim.save, {"fail": 1}, failed)
+        saving = background(lease.save, {"fail": 1}, failed)
         wait_until(lambda: shop.sql(blocked))
         rival.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {task_id}")
     saving.result()
@@ -223,10 +223,10 @@ def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
         return result
 
     monkeypatch.setattr(database, "run", run)
-    claim = Claim(database, task_id, 1000, lambda _: False)
-    claim.take("holder", suspect=False)
-    claim.save({"fail": 1}, [{"number": 0, "item": "0", "error": "no", "in_doubt": False}])
-    claim.save({"success": 1}, [])
+    lease = Lease(database, task_id, 1000, lambda _: False)
+    lease.take("holder", suspect=False)
+    lease.save({"fail": 1}, [{"number": 0, "item": "0", "error": "no", "in_doubt": False}])
+    lease.save({"success": 1}, [])
     database.close()
     info = shop.tasks.get(task_id)
     assert (info.success, info.fail, len(shop.tasks.failures(task_id))) == (1, 1, 1)

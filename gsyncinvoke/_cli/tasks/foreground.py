@@ -72,8 +72,8 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
             suspended.clear()
             os.kill(os.getpid(), signal.SIGSTOP)
         try:
-            if books := runner.books:
-                show("running", books.total, books.success, books.fail)
+            if progress := runner.progress:
+                show("running", progress.total, progress.success, progress.fail)
         except (OSError, SystemExit):
             # The terminal or the pipe has closed. The running items may still finish.
             runner.drain()
@@ -82,7 +82,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, discovery.PoolDefinition) for each in app.definitions):
             os.environ[RUNTIME_VARIABLE] = stack.enter_context(serve(spec, temp_dir)).runtime.path
-        _on_stop(runner.drain, runner.hurry)
+        _on_stop(runner.drain, runner.stop_now)
         signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
         runner.run(new_holder())

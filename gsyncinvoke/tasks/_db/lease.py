@@ -22,7 +22,7 @@ from .store import fetch, status_values, touch
 T = TypeVar("T")
 
 # After the database has been away, every lease looks expired. A live holder writes within this.
-_CHALLENGE = 1.5
+_CHALLENGE_TIME = 1.5
 _BETWEEN_TRIES = 0.2
 _PAGE = 1000
 _DELETE = 20_000
@@ -40,7 +40,7 @@ class Declined(Error):
     """The task cannot be claimed, and the message says why."""
 
 
-class ClaimLost(Exception):
+class LeaseLost(Exception):
     pass
 
 
@@ -48,7 +48,7 @@ def new_holder() -> str:
     return f"{os.uname().nodename[:200]} {os.urandom(6).hex()}"
 
 
-class Claim:
+class Lease:
     """Each write checks the attempt, so a replaced holder changes nothing; and the step, so a
     write can be repeated when the database never said whether it had committed."""
 
@@ -76,7 +76,7 @@ class Claim:
             if row.lease_until >= row.now and not suspect:
                 raise self._taken(row)
             self._retry_until_available(lambda connection: touch(connection, self.id))
-            time.sleep(_CHALLENGE)
+            time.sleep(_CHALLENGE_TIME)
         self.is_wanted = row.status in (TaskStatus.PENDING, TaskStatus.RUNNING)
         update = (
             tasks.update()
@@ -187,9 +187,9 @@ class Claim:
             try:
                 row = self._retry_until_available(lambda connection: fetch(connection, self.id))
             except TaskNotFound:
-                raise ClaimLost from None
+                raise LeaseLost from None
             if row.attempt != self._attempt or row.step not in (self._step, self._step + 1):
-                raise ClaimLost
+                raise LeaseLost
             if row.step == self._step:
                 self.is_wanted = False
                 return False

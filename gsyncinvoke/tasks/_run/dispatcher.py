@@ -148,13 +148,13 @@ class _Dispatcher:
         self._runs.append(_Run(task_id, name, holder, child))
 
     def _run_task(self, task_id: int, holder: str, suspect: bool, link: ControlSocket) -> None:
-        def mind_dispatcher() -> None:
+        def check_dispatcher() -> None:
             if native.wait_readable(link.fd, 0):
                 runner.drain()
 
-        runner = Runner(self._config, task_id, self._spec, self._temp_dir, mind_dispatcher)
+        runner = Runner(self._config, task_id, self._spec, self._temp_dir, check_dispatcher)
         signal.signal(signal.SIGTERM, lambda *_: runner.drain())
-        signal.signal(signal.SIGQUIT, lambda *_: runner.hurry())
+        signal.signal(signal.SIGQUIT, lambda *_: runner.stop_now())
         try:
             runner.run(holder, suspect=suspect)
         except (Declined, TaskNotFound) as reason:

@@ -27,27 +27,30 @@ class ItemError(NamedTuple):
     in_doubt: bool = False
 
 
-def briefing_path(runtime: Runtime) -> str:
+def task_spec_path(runtime: Runtime) -> str:
     return f"{runtime.path}/task"
 
 
 def make_factory(runtime: Runtime, modules: list[str]) -> Callable[[], Driver]:
-    with open(briefing_path(runtime), encoding="utf-8") as file:
-        briefing = json.load(file)
+    with open(task_spec_path(runtime), encoding="utf-8") as file:
+        task_spec = json.load(file)
     for found in discovery.discover(modules):
-        if isinstance(found, discovery.ServiceDefinition) and found.identity == briefing["url"]:
-            kind = cast(TaskQueue, found.source)._classes.get(briefing["name"])
+        if isinstance(found, discovery.ServiceDefinition) and found.identity == task_spec["url"]:
+            kind = cast(TaskQueue, found.source)._classes.get(task_spec["name"])
             if kind is not None:
-                return partial(TaskDriver, kind, briefing)
-    raise ConfigError(f"Importing {', '.join(modules)} no longer registers {briefing['name']}.")
+                return partial(TaskDriver, kind, task_spec)
+    raise ConfigError(f"Importing {', '.join(modules)} no longer registers {task_spec['name']}.")
 
 
 class TaskDriver(Driver):
-    def __init__(self, kind: type[Task], briefing: dict[str, Any]) -> None:
+    def __init__(self, kind: type[Task], task_spec: dict[str, Any]) -> None:
         # In this order, so that a subclass's own __init__ sees the parameters.
         self._task = kind.__new__(kind)
         Task.__init__(
-            self._task, parse_json(briefing["params"]), owner=briefing["owner"], id=briefing["id"]
+            self._task,
+            parse_json(task_spec["params"]),
+            owner=task_spec["owner"],
+            id=task_spec["id"],
         )
         kind.__init__(self._task)
 
@@ -58,7 +61,7 @@ class TaskDriver(Driver):
         self._task.on_worker_stop()
 
     def items(self) -> Iterator[list[str] | ItemError]:
-        """Lists of items as JSON, and then a complaint if there is one."""
+        """Lists of items as JSON, and then a item_error if there is one."""
         chunk: list[str] = []
         size = 0
         try:
@@ -72,7 +75,7 @@ class TaskDriver(Driver):
                     yield chunk
                     chunk, size = [], 0
         except Exception as error:
-            yield _complaint(error)
+            yield _item_error(error)
         else:
             yield chunk
 
@@ -80,7 +83,7 @@ class TaskDriver(Driver):
         try:
             result = self._task.do(parse_json(item))
         except Exception as error:
-            return _complaint(error)
+            return _item_error(error)
         if result is None:
             return None
         if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -88,7 +91,7 @@ class TaskDriver(Driver):
         return ItemError("do() returned False") if result is False else None
 
 
-def _complaint(error: Exception) -> ItemError:
+def _item_error(error: Exception) -> ItemError:
     frames = traceback.extract_tb(error.__traceback__, limit=2)[1:]
     places = [f" (at {each.filename}:{each.lineno})" for each in frames if each.name != "to_json"]
     # A call to a pool that was cut off leaves the item as uncertain as a crash does.

@@ -6,14 +6,14 @@ from typing import Any
 
 from gevent.lock import RLock
 
-from .._db.lease import Claim
+from .._db.lease import Lease
 from .._db.schema import read_numbers, write_numbers
 
 Item = tuple[int, str]
 
 
 class TaskProgress:
-    def __init__(self, claim: Claim, row: Any) -> None:
+    def __init__(self, claim: Lease, row: Any) -> None:
         self._claim = claim
         self.total: int = row.total
         self.success: int = row.success
@@ -69,7 +69,7 @@ class TaskProgress:
             if not (self.unsaved or always):
                 return
             began, failed = monotonic(), self._failed[:]
-            progress = {
+            state = {
                 "success": self.success,
                 "fail": self.fail,
                 "crashes": self.crashes,
@@ -79,7 +79,7 @@ class TaskProgress:
             }
             self.unsaved = False
             try:
-                self._claim.save(progress, failed)
+                self._claim.save(state, failed)
             except BaseException:
                 self.unsaved = True
                 raise

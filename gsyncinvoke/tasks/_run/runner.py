@@ -1,4 +1,4 @@
-"""A task's own process: it keeps the books and the lease, while workers run the user's code."""
+"""A task's own process: it keeps the progress and the lease, while workers run the user's code."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from ..._core.text import printable
 from ..._os.log import log
 from ..._supervisor.spec import Spec
 from .._db.database import Database
-from .._db.lease import Claim, ClaimLost
+from .._db.lease import Lease, LeaseLost
 from .._model import Options, QueueConfig, TaskStatus
 from .._outcome import capture, unwrap
 from .._values import parse_json
@@ -29,11 +29,11 @@ from .scheduler import ItemScheduler
 from .workers import TaskWorkers, WorkersFailed, start_task_workers
 
 _MAX_CRASHES = 5
-_BEAT = 0.1
-_STALL = 3.0
+_TICK_INTERVAL = 0.1
+_LOCKED_BEFORE_RENEWAL = 3.0
 _LONGEST_SILENCE = 0.5
 _LONGEST_LISTING = 3600.0
-# After `hurry`, running items still have this long.
+# After `stop_now`, running items still have this long.
 _LAST_CHANCE = 1.0
 
 
@@ -48,18 +48,18 @@ class Runner:
         task_id: int,
         spec: Spec,
         temp_dir: str | None,
-        mind: Callable[[], None],
+        on_tick: Callable[[], None],
     ) -> None:
-        """`mind` is called several times a second, and never in the middle of a write."""
-        self._mind = mind
-        self._crew: TaskWorkers | None = None
+        """`on_tick` is called several times a second, and never in the middle of a write."""
+        self._on_tick = on_tick
+        self._workers: TaskWorkers | None = None
         self._renewed = False
-        self.books: TaskProgress | None = None
+        self.progress: TaskProgress | None = None
         self._config = config
         self._spec = spec
         self._temp_dir = temp_dir
         self._database = Database(config, pinned=True)
-        self._claim = Claim(self._database, task_id, config.lease, self._gives_up)
+        self._claim = Lease(self._database, task_id, config.lease, self._gives_up)
         self._draining = False
         self._cut_off_at = math.inf
 
@@ -67,7 +67,7 @@ class Runner:
         """Let running items finish, and hand the task back. Safe in a signal handler."""
         self._draining = True
 
-    def hurry(self) -> None:
+    def stop_now(self) -> None:
         self._draining = True
         self._cut_off_at = min(self._cut_off_at, monotonic() + _LAST_CHANCE)
 
@@ -81,7 +81,7 @@ class Runner:
             except _Fatal as fatal:
                 self._claim.release(TaskStatus.FAILED, str(fatal))
                 log.error("%s failed: %s", self._label, fatal)
-        except ClaimLost:
+        except LeaseLost:
             log.warning("%s has passed to another owner; this process stops", self._label)
         finally:
             self._database.close()
@@ -90,26 +90,30 @@ class Runner:
         row = self._row
         crashed = _Fatal(f"Its process crashed {row.crashes} times with no progress in between.")
         if row.crashes > _MAX_CRASHES:
-            # Even settling its books crashes.
+            # Even settling its progress crashes.
             raise crashed
         try:
-            books = self.books = TaskProgress(self._claim, row)
+            progress = self.progress = TaskProgress(self._claim, row)
         except ValueError as error:
             raise _Fatal(f"Its record of running items is damaged: {error}") from None
         options = self._config.options.get(row.name)
         idempotent = options is not None and options.idempotent
-        lanes = ItemScheduler(books, self._label, idempotent, self._config.lease, self._must_stop)
+        scheduler = ItemScheduler(
+            progress, self._label, idempotent, self._config.lease, self._must_stop
+        )
         try:
-            lanes.settle()
+            scheduler.settle()
             if row.crashes == _MAX_CRASHES:
                 raise crashed
-            finished = self._claim.is_wanted and self._oversee(books, lanes, self._check(options))
+            finished = self._claim.is_wanted and self._oversee(
+                progress, scheduler, self._check(options)
+            )
         except _Fatal:
-            lanes.settle()
+            scheduler.settle()
             raise
-        lanes.settle()
+        scheduler.settle()
         if finished:
-            if (missing := books.total - books.success - books.fail) != 0:
+            if (missing := progress.total - progress.success - progress.fail) != 0:
                 raise _Fatal(f"{missing} of its items are missing from the database.")
             self._claim.delete_items()
         self._claim.release(TaskStatus.DONE if finished else TaskStatus.PENDING)
@@ -118,9 +122,9 @@ class Runner:
             "%s %s: %d succeeded and %d failed, of %d",
             self._label,
             how if self._claim.is_wanted else "has stopped, as a user asked",
-            books.success,
-            books.fail,
-            books.total,
+            progress.success,
+            progress.fail,
+            progress.total,
         )
 
     def _check(self, options: Options | None) -> Options:
@@ -137,21 +141,23 @@ class Runner:
         log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
         return options
 
-    def _oversee(self, books: TaskProgress, lanes: ItemScheduler, options: Options) -> bool:
+    def _oversee(self, progress: TaskProgress, scheduler: ItemScheduler, options: Options) -> bool:
         """Keep the lease while the work goes on. Returns whether every item has run."""
         silence = min(self._config.lease / 4, _LONGEST_SILENCE)
-        work = gevent.spawn(capture, self._work, books, lanes, options)
+        work = gevent.spawn(capture, self._work, progress, scheduler, options)
         try:
-            while not gevent.wait([work], min(_BEAT, silence)):
-                books.save(always=monotonic() - books.saved_at >= silence)
-                with books.lock:
-                    self._mind()
-                if monotonic() > self._cut_off_at or (self._must_stop() and not lanes.are_running):
+            while not gevent.wait([work], min(_TICK_INTERVAL, silence)):
+                progress.save(always=monotonic() - progress.saved_at >= silence)
+                with progress.lock:
+                    self._on_tick()
+                if monotonic() > self._cut_off_at or (
+                    self._must_stop() and not scheduler.are_running
+                ):
                     return False
             return bool(unwrap(work.get()))
         finally:
             # Never in the middle of a write.
-            with books.lock:
+            with progress.lock:
                 work.kill()
 
     def _must_stop(self) -> bool:
@@ -159,48 +165,53 @@ class Runner:
 
     def _gives_up(self, waited: float) -> bool:
         """Asked again and again while the database refuses a write."""
-        self._mind()
+        self._on_tick()
         if not waited:
             self._renewed = False
-        if waited > _STALL and self._crew and not self._renewed and self._database.is_sqlite:
+        if (
+            waited > _LOCKED_BEFORE_RENEWAL
+            and self._workers
+            and not self._renewed
+            and self._database.is_sqlite
+        ):
             self._renewed = True
             log.warning(
                 "%s: replacing its workers, in case one holds SQLite's write lock between items. "
                 "If do() writes to the same file, it must commit or roll back: `with db:`.",
                 self._label,
             )
-            self._crew.renew()
+            self._workers.renew()
         return monotonic() > self._cut_off_at or (self._draining and waited > self._config.lease)
 
-    def _work(self, books: TaskProgress, lanes: ItemScheduler, options: Options) -> bool:
+    def _work(self, progress: TaskProgress, scheduler: ItemScheduler, options: Options) -> bool:
         listed = bool(self._row.listed)
         while True:
             try:
                 with start_task_workers(
                     self._config.url, self._row, options, self._spec, self._temp_dir
-                ) as crew:
-                    self._crew = crew
+                ) as workers:
+                    self._workers = workers
                     if not listed:
-                        self._list(books, crew, options)
+                        self._list(progress, workers, options)
                         listed = True
-                    return lanes.run(crew, options)
-            except (WorkersFailed, ConfigError, OSError) as setback:
-                books.crashes += 1
-                if books.crashes >= _MAX_CRASHES:
-                    raise _Fatal(f"{books.crashes} tries made no progress. {setback}") from None
-                log.error("%s will try again: %s", self._label, setback)
-                gevent.sleep(0.25 * 2**books.crashes)
+                    return scheduler.run(workers, options)
+            except (WorkersFailed, ConfigError, OSError) as failure:
+                progress.crashes += 1
+                if progress.crashes >= _MAX_CRASHES:
+                    raise _Fatal(f"{progress.crashes} tries made no progress. {failure}") from None
+                log.error("%s will try again: %s", self._label, failure)
+                gevent.sleep(0.25 * 2**progress.crashes)
 
-    def _list(self, books: TaskProgress, crew: TaskWorkers, options: Options) -> None:
+    def _list(self, progress: TaskProgress, workers: TaskWorkers, options: Options) -> None:
         claim, total = self._claim, 0
         budget = check_timeout(max(options.item_timeout, _LONGEST_LISTING))
-        with books.lock:
+        with progress.lock:
             claim.delete_items()
         try:
-            for chunk in crew.call("items", (), budget):
+            for chunk in workers.call("items", (), budget):
                 if isinstance(chunk, ItemError):
                     raise _Fatal(f"items() raised {chunk.error}{chunk.where}")
-                with books.lock:
+                with progress.lock:
                     claim.add_items(total, chunk)
                 total += len(chunk)
         except (WorkerLost, PoolBusy, PoolUnavailable) as error:
@@ -209,6 +220,6 @@ class Runner:
             raise _Fatal(f"items() did not finish in {budget:g} s. Raise item_timeout.") from None
         except InvokeError as error:
             raise _Fatal(f"items() raised {error}") from None
-        with books.lock:
+        with progress.lock:
             claim.finish_listing(total)
-        books.total, books.crashes = total, 0
+        progress.total, progress.crashes = total, 0

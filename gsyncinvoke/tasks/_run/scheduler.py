@@ -18,25 +18,25 @@ from .progress import TaskProgress
 from .workers import TaskWorkers, WorkersFailed
 
 # An idempotent task commits this often, and so repeats this much after a crash.
-_GROUP = 0.1
+_IDEMPOTENT_SAVE_INTERVAL = 0.1
 # How often an idempotent item may kill its worker.
 _MAX_RUNS = 3
-_QUICK = 0.001
+_QUICK_ITEM = 0.001
 
 
 class ItemScheduler:
     def __init__(
         self,
-        books: TaskProgress,
+        progress: TaskProgress,
         label: str,
         idempotent: bool,
         lease: float,
         must_stop: Callable[[], bool],
     ) -> None:
-        self._books = books
+        self._progress = progress
         self._label = label
         self._idempotent = idempotent
-        self._longest_unsaved = _GROUP if idempotent else lease
+        self._longest_unsaved = _IDEMPOTENT_SAVE_INTERVAL if idempotent else lease
         self._must_stop = must_stop
         self._runs: Counter[int] = Counter()
         self._calls = 0
@@ -46,37 +46,37 @@ class ItemScheduler:
 
     def settle(self) -> None:
         """Account for the items that were started and never heard of again."""
-        for number in list(self._books.started):
+        for number in list(self._progress.started):
             if self._idempotent:
-                self._books.give_back(number)
+                self._progress.give_back(number)
             else:
                 self._fail(number, "The task's process stopped while it ran.", in_doubt=True)
-        self._books.save()
+        self._progress.save()
 
-    def run(self, crew: TaskWorkers, options: Options) -> bool:
+    def run(self, workers: TaskWorkers, options: Options) -> bool:
         """Returns whether every item has its outcome."""
         budget = check_timeout(options.item_timeout)
-        lanes = [
-            gevent.spawn(capture, self._lane, crew, budget) for _ in range(options.concurrency)
+        feeders = [
+            gevent.spawn(capture, self._feed, workers, budget) for _ in range(options.concurrency)
         ]
         self.are_running = True
         try:
-            gevent.wait(lanes)
+            gevent.wait(feeders)
         finally:
-            gevent.killall(lanes)
+            gevent.killall(feeders)
         try:
-            for lane in lanes:
-                unwrap(lane.get())
+            for feeder in feeders:
+                unwrap(feeder.get())
         except Exception:
             self.are_running = False
             raise
-        if (left := self._books.take()) is not None:
-            self._books.give_back(left[0])
+        if (left := self._progress.take()) is not None:
+            self._progress.give_back(left[0])
         return left is None
 
-    def _lane(self, crew: TaskWorkers, budget: float) -> None:
-        books = self._books
-        while not self._must_stop() and (taken := books.take()) is not None:
+    def _feed(self, workers: TaskWorkers, budget: float) -> None:
+        progress = self._progress
+        while not self._must_stop() and (taken := progress.take()) is not None:
             number, item = taken
             may_run = False
             try:
@@ -84,34 +84,34 @@ class ItemScheduler:
                 may_run = not self._must_stop()
             finally:
                 if not may_run:
-                    books.give_back(number)
+                    progress.give_back(number)
             if may_run:
-                self._do(crew, number, item, budget)
+                self._do(workers, number, item, budget)
 
     def _save_mark(self) -> None:
-        books = self._books
+        progress = self._progress
         if not self._idempotent:
             # Items that finish together share one commit, which takes longer than a quick item.
-            if self._calls and self._last_took < _QUICK:
-                self._all_back.wait(_QUICK)
+            if self._calls and self._last_took < _QUICK_ITEM:
+                self._all_back.wait(_QUICK_ITEM)
             else:
                 gevent.sleep(0)
-            books.save()
+            progress.save()
         # This is also where a process that was frozen finds that it has lost the task.
-        if monotonic() - books.saved_at > self._longest_unsaved:
-            books.save(always=True)
+        if monotonic() - progress.saved_at > self._longest_unsaved:
+            progress.save(always=True)
 
-    def _do(self, crew: TaskWorkers, number: int, item: str, budget: float) -> None:
-        books, in_doubt = self._books, not self._idempotent
+    def _do(self, workers: TaskWorkers, number: int, item: str, budget: float) -> None:
+        progress, in_doubt = self._progress, not self._idempotent
         try:
-            complaint = self._call(crew, item, budget)
+            item_error = self._call(workers, item, budget)
         except (PoolBusy, PoolUnavailable):
-            books.give_back(number)
+            progress.give_back(number)
             raise WorkersFailed("No worker took an item in time. The log says why.") from None
         except WorkerLost as lost:
             self._runs[number] += 1
             if self._idempotent and self._runs[number] < _MAX_RUNS:
-                books.give_back(number)
+                progress.give_back(number)
                 return
             del self._runs[number]
             self._fail(number, f"WorkerLost: its worker {describe_exit(lost.exit_code)}", in_doubt)
@@ -120,20 +120,20 @@ class ItemScheduler:
         except InvokeError as error:
             self._fail(number, str(error))
         else:
-            if complaint is None:
-                books.record(number, None)
+            if item_error is None:
+                progress.record(number, None)
             else:
                 self._fail(
-                    number, complaint.error, in_doubt and complaint.in_doubt, complaint.where
+                    number, item_error.error, in_doubt and item_error.in_doubt, item_error.where
                 )
-        books.crashes = 0
+        progress.crashes = 0
 
-    def _call(self, crew: TaskWorkers, item: str, budget: float) -> ItemError | None:
+    def _call(self, workers: TaskWorkers, item: str, budget: float) -> ItemError | None:
         began = monotonic()
         self._calls += 1
         self._all_back.clear()
         try:
-            return crew.call("do", (item,), budget)  # type: ignore[no-any-return]
+            return workers.call("do", (item,), budget)  # type: ignore[no-any-return]
         finally:
             self._last_took = monotonic() - began
             self._calls -= 1
@@ -141,8 +141,8 @@ class ItemScheduler:
                 self._all_back.set()
 
     def _fail(self, number: int, error: str, in_doubt: bool = False, where: str = "") -> None:
-        self._books.record(number, error, in_doubt=in_doubt)
+        self._progress.record(number, error, in_doubt=in_doubt)
         how = "is in doubt" if in_doubt else "failed"
         # Its place and not its value, which may be personal. `tasks show` has that.
-        place = f"item number {number + 1} of {self._books.total}"
+        place = f"item number {number + 1} of {self._progress.total}"
         log.warning("%s: %s %s: %s", self._label, place, how, printable(error[:500] + where))

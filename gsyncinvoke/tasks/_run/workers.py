@@ -13,10 +13,10 @@ from ..._core.settings import Settings
 from ..._launcher.generation import Generation
 from ..._supervisor.spec import Spec
 from .._model import Options
-from .driver import briefing_path
+from .driver import task_spec_path
 
 # Longer than a replacement's start_timeout.
-_PATIENCE = 90.0
+_QUEUE_TIMEOUT = 90.0
 _LONGEST_STOP = 15.0
 
 
@@ -32,7 +32,7 @@ class TaskWorkers:
 
     def call(self, action: str, args: tuple[Any, ...], timeout: float) -> Any:
         message: Message = (action, None, args, {})
-        return self._client.call(self._settings, message, timeout, monotonic(), _PATIENCE)
+        return self._client.call(self._settings, message, timeout, monotonic(), _QUEUE_TIMEOUT)
 
 
 @contextlib.contextmanager
@@ -45,9 +45,9 @@ def start_task_workers(
         replace(spec, private_pool=settings, private_factory=factory, watch=False), temp_dir
     )
     try:
-        with open(briefing_path(generation.runtime), "w", encoding="utf-8") as file:
-            briefing = {name: getattr(row, name) for name in ("id", "name", "params", "owner")}
-            json.dump({"url": url, **briefing}, file)
+        with open(task_spec_path(generation.runtime), "w", encoding="utf-8") as file:
+            task_spec = {name: getattr(row, name) for name in ("id", "name", "params", "owner")}
+            json.dump({"url": url, **task_spec}, file)
         generation.start()
         with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
             yield TaskWorkers(client, settings)
