@@ -1,5 +1,6 @@
 """Prometheus metrics. They are read from the shared table, so every web worker gives the same."""
 
+import sys
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -24,6 +25,17 @@ from ._protocol.table import BUCKETS
 
 __all__ = ["PoolCollector"]
 
+_FAMILIES: list[tuple[Any, ...]] = [
+    (GaugeMetricFamily, "up", "Whether the pool has a live worker."),
+    (CounterMetricFamily, "calls", "Calls that have ended.", "outcome"),
+    (HistogramMetricFamily, "wait_seconds", "From a call's arrival to its start."),
+    (HistogramMetricFamily, "run_seconds", "From a call's start to its end."),
+    (GaugeMetricFamily, "workers", "Workers that are idle or busy."),
+    (GaugeMetricFamily, "busy_workers", "Workers that are in a call."),
+    (GaugeMetricFamily, "waiting_callers", "Callers that wait for a worker."),
+    (CounterMetricFamily, "restarts", "Workers that were replaced."),
+]
+
 
 class PoolCollector(Collector):
     """A collector for one pool or several: ``REGISTRY.register(PoolCollector(sync))``."""
@@ -34,21 +46,15 @@ class PoolCollector(Collector):
         self._invokers = invokers
 
     def describe(self) -> list[Metric]:
-        """Nothing, so that registering touches no pool: it may happen before there is one."""
-        return []
+        """The names, for ``?name[]=``. It reads no pool, because there may be none yet."""
+        # A registry refuses names that it has, yet it may be given several of these collectors.
+        # It passes no reference to itself.
+        registry = sys._getframe(1).f_locals.get("self")
+        is_first = "gsyncinvoke_up" not in getattr(registry, "_names_to_collectors", ())
+        return _make_families() if is_first else []
 
     def collect(self) -> Iterator[Metric]:
-        def family(kind: Any, name: str, text: str, *labels: str) -> Any:
-            return kind(f"gsyncinvoke_{name}", text, labels=["pool", *labels])
-
-        up = family(GaugeMetricFamily, "up", "Whether the pool has a live worker.")
-        calls = family(CounterMetricFamily, "calls", "Calls that have ended.", "outcome")
-        wait = family(HistogramMetricFamily, "wait_seconds", "From a call's arrival to its start.")
-        run = family(HistogramMetricFamily, "run_seconds", "From a call's start to its end.")
-        live = family(GaugeMetricFamily, "workers", "Workers that are idle or busy.")
-        busy = family(GaugeMetricFamily, "busy_workers", "Workers that are in a call.")
-        waiting = family(GaugeMetricFamily, "waiting_callers", "Callers that wait for a worker.")
-        restarts = family(CounterMetricFamily, "restarts", "Workers that were replaced.")
+        up, calls, wait, run, live, busy, waiting, restarts = families = _make_families()
         for invoker in self._invokers:
             pool = [invoker._settings.name]
             try:
@@ -76,4 +82,11 @@ class PoolCollector(Collector):
             ):
                 buckets = list(zip(bounds, accumulate(bins), strict=True))
                 histogram.add_metric(pool, buckets, sum(seconds))
-        yield from (up, calls, wait, run, live, busy, waiting, restarts)
+        yield from families
+
+
+def _make_families() -> list[Any]:
+    return [
+        kind(f"gsyncinvoke_{name}", text, labels=["pool", *labels])
+        for kind, name, text, *labels in _FAMILIES
+    ]

@@ -9,7 +9,8 @@ from .._core.text import printable_lines
 from .._core.version import VERSION
 from .options import StrictGroup
 from .pools.run import run
-from .pools.status import scale, status
+from .pools.scale import scale
+from .pools.status import status
 from .tasks.commands import tasks
 
 

@@ -1,30 +1,36 @@
 """Launching a supervisor, and holding its lifeline.
 
-The lifeline is a pipe. Forked processes inherit it and exec'd ones do not, so a generation lives
-exactly as long as its server or one of that server's web workers.
+Forked processes inherit the lifeline and exec'd ones do not, so a generation lives exactly as long
+as its server or one of that server's web workers.
 """
 
 import contextlib
 import os
 import signal
 import sys
-import time
+from collections.abc import Callable, Mapping
+from time import monotonic
 
 from .._core.context import Binding
 from .._core.errors import ConfigError
 from .._os import native
 from .._os.control_socket import Inbox
 from .._protocol import runtime
-from .._supervisor.spec import HURRY, STOP, Spec
+from .._supervisor.lifeline import STOP, STOP_NOW
+from .._supervisor.spec import Spec
 
-# A starting supervisor writes something every second or so.
-_SILENCE = 60.0
-_BETWEEN_REVIVALS = 1.0
+# A starting supervisor writes a heartbeat twice a second.
+_LONGEST_SILENCE = 60.0
+_START_POLL_INTERVAL = 0.1
+_LONGEST_ABORT = 5.0
+_RELAUNCH_INTERVAL = 1.0
 # The application's directories come last here, so that they hide none of the supervisor's imports.
-_BOOT = (
+BOOT = (
     "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[5:]; "
     "from gsyncinvoke._supervisor.main import main; main()"
 )
+
+TempDir = str | os.PathLike[str] | None
 
 
 def default_temp_dir() -> str:
@@ -37,82 +43,92 @@ def default_temp_dir() -> str:
 
 
 class Generation:
-    def __init__(self, spec: Spec, temp_dir: str | os.PathLike[str] | None = None) -> None:
+    """The launcher's handle on one supervisor, its pools and its runtime directory."""
+
+    def __init__(self, spec: Spec, temp_dir: TempDir, env: Mapping[str, str] | None = None) -> None:
         parent = os.path.abspath(temp_dir or default_temp_dir())
         runtime.sweep(parent)
         self.runtime, lock = runtime.create(parent, spec.uid, spec.gid)
-        self._lifeline, self._commands = os.pipe()
-        os.set_blocking(self._commands, False)
-        self._held = [lock, self._lifeline, self._commands]
+        self._lifeline = [*os.pipe(), lock]
+        self._commands = [*os.pipe()]
+        os.set_blocking(self._commands[1], False)
         self._spec = spec
+        self._env = dict(env or {})
+        self._owner = os.getpid()
         self._launched: list[int] = []
-        self._revived_at = 0.0
-        self.binding = Binding(self.runtime.path, None if spec.private_pool else self._revive)
+        self._relaunched_at = 0.0
+        self.binding = Binding(self.runtime.path, None if spec.private_pool else self._relaunch)
 
-    def start(self) -> None:
-        """Return when every worker is ready."""
+    def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Return when every worker is ready. `meanwhile` is called often, and may raise or fork."""
         status, theirs = os.pipe()
         try:
             try:
                 self._launch(theirs)
             finally:
                 native.close(theirs)
-            _await_ready(status)
+            _await_ready(status, meanwhile)
         except BaseException:
-            self.hurry()
-            self.stop(5.0)
+            # A web worker that `meanwhile` forked passes here when it exits.
+            if os.getpid() == self._owner:
+                self.send(STOP_NOW)
+                self.stop(_LONGEST_ABORT)
             raise
         finally:
             native.close(status)
 
-    def hurry(self) -> None:
-        self._command(HURRY)
+    def send(self, command: bytes) -> None:
+        """Safe in a signal handler."""
+        with contextlib.suppress(BlockingIOError, IndexError):
+            os.write(self._commands[1], command)
 
     def release(self) -> None:
-        """Let go. The generation ends when its last holder has."""
-        while self._held:
-            native.close(self._held.pop())
+        """Close the lifeline. The generation ends when its last holder has done so."""
+        while self._lifeline:
+            native.close(self._lifeline.pop())
+
+    def close(self) -> None:
+        self.release()
+        while self._commands:
+            native.close(self._commands.pop())
 
     def stop(self, seconds: float) -> None:
         """End the generation whoever else holds it, and wait that long for it to be gone."""
-        self._command(STOP)
-        give_up = time.monotonic() + seconds
+        give_up = monotonic() + seconds
         try:
-            while self._reap() or self.runtime.is_supervised():
-                if time.monotonic() > give_up:
+            while self.is_running():
+                # Repeated for a standby that has just taken over.
+                self.send(STOP)
+                if monotonic() > give_up:
                     return
                 _pause()
-                # A standby that has just taken over has not heard it.
-                self._command(STOP)
             self.runtime.remove()
         finally:
-            self.release()
+            self.close()
 
-    def mind(self) -> None:
+    def is_running(self) -> bool:
+        return self._reap() or self.runtime.is_supervised()
+
+    def ensure_supervisor(self) -> None:
         """For a holder that makes no calls, and so would not notice a missing supervisor."""
         if not self.runtime.is_supervised() and os.path.isdir(self.runtime.path):
-            self._revive()
+            self._relaunch()
 
-    def _command(self, command: bytes) -> None:
-        if self._held:
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._commands, command)
-
-    def _revive(self) -> None:
-        if self._held and time.monotonic() - self._revived_at > _BETWEEN_REVIVALS:
-            self._revived_at = time.monotonic()
+    def _relaunch(self) -> None:
+        if self._lifeline and monotonic() - self._relaunched_at > _RELAUNCH_INTERVAL:
+            self._relaunched_at = monotonic()
             self._reap()
             self._launch(None)
 
     def _launch(self, status: int | None) -> None:
-        passed = [self._lifeline] if status is None else [self._lifeline, status]
+        passed = [self._lifeline[0], self._commands[0], *([] if status is None else [status])]
         first = max(passed) + 1
-        numbers = [str(first), str(-1 if status is None else first + 1)]
+        numbers = [str(first), str(-1 if status is None else first + 2)]
         arguments = [self._spec.dump(), self.runtime.path, *numbers, *self._spec.path]
         pid = native.posix_spawn(
             sys.executable,
-            [sys.executable, "-c", _BOOT, *arguments],
-            os.environ,
+            [sys.executable, "-c", BOOT, *arguments],
+            {**os.environ, **self._env},
             file_actions=[
                 *((os.POSIX_SPAWN_DUP2, fd, first + at) for at, fd in enumerate(passed)),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
@@ -133,10 +149,17 @@ class Generation:
         return bool(self._launched)
 
 
-def _await_ready(status: int) -> None:
-    inbox = Inbox()
-    while not inbox.messages and _wait(status) and (data := os.read(status, 2**16)):
-        inbox.feed(data)
+def _await_ready(status: int, meanwhile: Callable[[], None]) -> None:
+    inbox, heard_at = Inbox(), monotonic()
+    while not inbox.messages:
+        meanwhile()
+        if _wait_readable(status, _START_POLL_INTERVAL):
+            if not (data := os.read(status, 2**16)):
+                break
+            inbox.feed(data)
+            heard_at = monotonic()
+        elif monotonic() > heard_at + _LONGEST_SILENCE:
+            break
     if "ready" not in inbox.messages:
         raise ConfigError(
             inbox.messages.get("failed", "The supervisor did not start. See standard error.")
@@ -152,14 +175,14 @@ def _pause() -> None:
         gevent.sleep(0.01)
 
 
-def _wait(fd: int) -> bool:
+def _wait_readable(fd: int, seconds: float) -> bool:
     """In a gevent server, starting a generation lets the other greenlets run."""
     if native.current_hub() is None:
-        return native.wait_readable(fd, _SILENCE)
+        return native.wait_readable(fd, seconds)
     from gevent.socket import wait_read
 
     try:
-        wait_read(fd, _SILENCE)
+        wait_read(fd, seconds)
     except TimeoutError:
         return False
     return True

@@ -1,21 +1,20 @@
-"""gunicorn's hooks. No other module knows gunicorn."""
+"""attach(), and the hooks that it adds to gunicorn's configuration."""
 
 import os
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._core import context
 from .._core.discovery import check_modules
 from .._core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from .generation import Generation
+    from .master import Master
 
 _MARK = "_gsyncinvoke_hook"
 
 # The configuration file runs again on each HUP, and this module does not.
-_generation: "Generation | None" = None
+_master: "Master | None" = None
 _served_configuration: object = None
 
 
@@ -58,6 +57,8 @@ Hook = Callable[..., None]
 
 @dataclass(frozen=True)
 class _Attachment:
+    """The arguments of one attach() call."""
+
     modules: list[str]
     temp_dir: str | os.PathLike[str] | None
     run_tasks: bool
@@ -69,99 +70,59 @@ class _Attachment:
             "on_reload": self._then_serve,
             "pre_fork": self._pre_fork,
             "post_fork": _post_fork,
-            "worker_int": _worker_int,
+            "nworkers_changed": _nworkers_changed,
             "on_exit": _on_exit,
         }
 
     def _then_serve(self, theirs: Hook) -> Hook:
         def hook(server: Any) -> None:
             theirs(server)
-            self._serve(server)
+            self._serve(server, may_fork=True)
 
         return hook
 
     def _pre_fork(self, theirs: Hook) -> Hook:
         def hook(server: Any, worker: Any) -> None:
             # In case an on_starting or on_reload below attach() has replaced ours.
-            self._serve(server)
+            master = self._serve(server, may_fork=False)
             theirs(server, worker)
+            master.web_worker = worker
 
         return hook
 
-    def _serve(self, server: Any) -> None:
-        """Start a generation for the configuration that gunicorn has just loaded."""
-        global _generation, _served_configuration
-        if server.cfg is _served_configuration:
-            return
-        _served_configuration = server.cfg
-        for name, wrap in self.hooks().items():
-            if not hasattr(hook := getattr(server.cfg, name), _MARK):
-                server.cfg.set(name, _marked(wrap(hook)))
-        try:
-            started = self._start(server)
-        except KeyboardInterrupt:
-            raise SystemExit(0) from None
-        except (ConfigError, OSError) as error:
-            message = f"gsyncinvoke.{ConfigError.__name__}: {error}"
-            if _generation is not None:
-                server.log.error("%s\nThe old pools stay in service.", message)
-                return
-            if _log_path(server) is not None and not server.cfg.capture_output:
-                server.log.error("%s", message)
-            # gunicorn prints this kind without a traceback of its own, and exits with 1.
-            raise RuntimeError(message) from None
-        if _generation is not None:
-            _generation.release()
-        _generation = started
+    def _serve(self, server: Any, *, may_fork: bool) -> "Master":
+        """Start a generation, once for each configuration that gunicorn loads."""
+        global _master, _served_configuration
+        if _master is None:
+            # Imported late, so that importing gsyncinvoke loads nothing that gevent patches.
+            from .master import Master
 
-    def _start(self, server: Any) -> "Generation":
-        from .._os.log import LogTarget
-        from .._supervisor.spec import Spec
-        from .generation import Generation
-
-        cfg = server.cfg
-        application = getattr(server.app, "app_uri", None)
-        if not self.modules and not application:
-            raise ConfigError("Name the modules that make the pools: attach(config, 'drivers').")
-        spec = Spec(
-            self.modules or check_modules((application,)),
-            run_tasks=self.run_tasks,
-            watch=cfg.reload,
-            log=LogTarget(
-                _log_path(server), server.log.error_log.getEffectiveLevel(), cfg.capture_output
-            ),
-            uid=cfg.uid,
-            gid=cfg.gid,
-            initgroups=cfg.initgroups,
-        )
-        generation = Generation(spec, self.temp_dir)
-        generation.start()
-        return generation
-
-
-def _log_path(server: Any) -> str | None:
-    logger = server.log.error_log
-    handlers = [*logger.handlers, *(logger.root.handlers if logger.propagate else ())]
-    paths = (getattr(handler, "baseFilename", None) for handler in handlers)
-    return next(filter(None, paths), None)
+            _master = Master(server)
+        if server.cfg is not _served_configuration:
+            _served_configuration = server.cfg
+            for name, wrap in self.hooks().items():
+                if not hasattr(hook := getattr(server.cfg, name), _MARK):
+                    server.cfg.set(name, _marked(wrap(hook)))
+            _master.start_generation(self.modules, self.temp_dir, self.run_tasks, may_fork=may_fork)
+        return _master
 
 
 def _post_fork(theirs: Hook) -> Hook:
     def hook(server: Any, worker: Any) -> None:
-        if _generation is not None and _generation.binding not in context.bindings():
-            context.bind(_generation.binding)
+        if _master is not None:
+            _master.bind_web_worker()
         theirs(server, worker)
 
     return hook
 
 
-def _worker_int(theirs: Hook) -> Hook:
-    """Ctrl-C, which no hook in the master can tell from TERM."""
+def _nworkers_changed(theirs: Hook) -> Hook:
+    """After USR2, WINCH leaves the old master with no web worker, and so with no work to do."""
 
-    def hook(worker: Any) -> None:
-        if _generation is not None:
-            _generation.hurry()
-        theirs(worker)
+    def hook(server: Any, new: int, old: int | None) -> None:
+        if _master is not None:
+            _master.generations.set_retired(new == 0 and server.reexec_pid != 0)
+        theirs(server, new, old)
 
     return hook
 
@@ -171,7 +132,7 @@ def _on_exit(theirs: Hook) -> Hook:
         try:
             theirs(server)
         finally:
-            if _generation is not None:
-                _generation.stop(server.cfg.graceful_timeout)
+            if _master is not None:
+                _master.generations.stop(server.cfg.graceful_timeout)
 
     return hook

@@ -18,7 +18,9 @@ _LONGEST_STOP = 15.0
 class PrivatePool:
     """A running pool that only this process calls."""
 
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings, directory: str) -> None:
+        #: Open only to this user, and removed with the pool.
+        self.directory = directory
         self._client = client
         self._settings = settings
 
@@ -55,6 +57,6 @@ def start_pool(
         write_factory(generation.runtime, factory, argument)
         generation.start()
         with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
-            yield PrivatePool(client, settings)
+            yield PrivatePool(client, settings, generation.runtime.path)
     finally:
         generation.stop(_LONGEST_STOP)

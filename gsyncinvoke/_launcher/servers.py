@@ -1,4 +1,4 @@
-"""Finding the running pools, and reading them."""
+"""Finding this user's running servers, and reading their pools."""
 
 import contextlib
 import os
@@ -9,38 +9,85 @@ from typing import Any
 import psutil
 
 from .._core.errors import PoolUnavailable
+from .._os.log import read_drop_counts
 from .._protocol import runtime
 from .._protocol.report import count_waiting, read_workers
 from .._protocol.table import Table
+from .._supervisor.spec import drop_counts_path
+from .generation import BOOT
 
 _TITLE = "gsyncinvoke: supervisor "
 
 
 @dataclass(frozen=True)
 class RunningPool:
+    """Where to find one pool of one generation."""
+
     name: str
     server_pid: int
     supervisor_pid: int
     table_path: str
 
     def read(self) -> dict[str, Any]:
-        table = Table(self.table_path, writable=False)
-        waits, runs = table.histograms()
         return {
             "name": self.name,
             "server_pid": self.server_pid,
             "supervisor_pid": self.supervisor_pid,
-            "size": table.size[0],
-            "waiting": count_waiting(table),
-            "refused": sum(table.refused),
-            "workers": [asdict(worker) for worker in read_workers(table)],
-            "wait_histogram": waits,
-            "run_histogram": runs,
+            **read_table(Table(self.table_path, writable=False)),
         }
 
 
-def find_pools(temp_dir: str | None) -> list[RunningPool]:
-    """Oldest first, so that after a reload a server's last pool of a name is its current one."""
+@dataclass(frozen=True)
+class RunningGeneration:
+    """A generation that has a supervisor, and its manifest at one moment."""
+
+    runtime: runtime.Runtime
+    manifest: dict[str, Any]
+
+    @property
+    def server_pid(self) -> int:
+        return int(self.manifest["server_pid"])
+
+    @property
+    def state(self) -> str:
+        """One of "starting", "serving" and "retired"."""
+        return str(self.manifest.get("state", "serving"))
+
+    def pools(self) -> list[RunningPool]:
+        pids = self.server_pid, self.manifest["supervisor_pid"]
+        return [
+            RunningPool(name, *pids, self.runtime.table(pool["number"]))
+            for name, pool in self.manifest["pools"].items()
+        ]
+
+    def dispatchers(self) -> list[dict[str, Any]]:
+        return [
+            {"server_pid": self.server_pid, "pid": each["pid"], "state": each["state"]}
+            for each in self.manifest.get("services", ())
+        ]
+
+
+def read_table(table: Table) -> dict[str, Any]:
+    waits, runs = table.histograms()
+    return {
+        "size": table.size[0],
+        "waiting": count_waiting(table),
+        "refused": sum(table.refused),
+        "workers": [asdict(worker) for worker in read_workers(table)],
+        "wait_histogram": waits,
+        "run_histogram": runs,
+    }
+
+
+def count_dropped_records(home: runtime.Runtime) -> int:
+    try:
+        return read_drop_counts(drop_counts_path(home))
+    except FileNotFoundError:
+        return 0
+
+
+def find_generations(temp_dir: str | None) -> list[RunningGeneration]:
+    """Oldest first."""
     found = []
     for path in _directories(temp_dir):
         home = runtime.Runtime(path)
@@ -48,12 +95,13 @@ def find_pools(temp_dir: str | None) -> list[RunningPool]:
         with contextlib.suppress(OSError):
             manifest = home.read_manifest()
             if home.is_supervised() and not manifest["private"]:
-                pids = manifest["server_pid"], manifest["supervisor_pid"]
-                found += [
-                    (manifest["started"], RunningPool(name, *pids, home.table(pool["number"])))
-                    for name, pool in manifest["pools"].items()
-                ]
-    return [pool for _, pool in sorted(found, key=lambda each: each[0])]
+                found.append(RunningGeneration(home, manifest))
+    return sorted(found, key=lambda each: each.manifest["started"])
+
+
+def find_pools(temp_dir: str | None) -> list[RunningPool]:
+    """Oldest first, so that after a reload a server's last pool of a name is its current one."""
+    return [pool for generation in find_generations(temp_dir) for pool in generation.pools()]
 
 
 def read_pools(pools: list[RunningPool]) -> Iterator[tuple[RunningPool, dict[str, Any]]]:
@@ -68,9 +116,15 @@ def _directories(temp_dir: str | None) -> set[str]:
     usual = {os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp"}
     paths = [home.path for parent in usual for home in runtime.find(parent)]
     for process in psutil.process_iter(["cmdline"]):
-        title = " ".join(process.info["cmdline"] or ()).rstrip()
-        if title.startswith(_TITLE):
-            path = title.removeprefix(_TITLE)
+        if path := _directory_in(process.info["cmdline"] or []):
             # The second is how a service with a private /tmp is seen from outside.
             paths += [*filter(runtime.is_ours, (path, f"/proc/{process.pid}/root{path}"))][:1]
     return set({os.path.basename(path): path for path in paths}.values())
+
+
+def _directory_in(command: list[str]) -> str | None:
+    """A supervisor's title names its directory. On macOS, which has no titles, an argument does."""
+    if command[2:3] == [BOOT] and len(command) > 4:
+        return command[4]
+    title = " ".join(command).rstrip()
+    return title.removeprefix(_TITLE) if title.startswith(_TITLE) else None

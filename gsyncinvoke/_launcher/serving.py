@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from .._core import context
@@ -11,14 +11,20 @@ from .._core.errors import ConfigError
 
 if TYPE_CHECKING:
     from .._supervisor.spec import Spec
-    from .generation import Generation
+    from .generations import Generations
 
 
 @contextlib.contextmanager
 def serving(
-    *modules: str, temp_dir: str | os.PathLike[str] | None = None, run_tasks: bool = True
+    *modules: str,
+    temp_dir: str | os.PathLike[str] | None = None,
+    run_tasks: bool = True,
+    env: Mapping[str, str] | None = None,
 ) -> Iterator[None]:
-    """Serve the pools and task queues of `modules` to this process while the block runs."""
+    """Serve the pools and task queues of `modules` to this process while the block runs.
+
+    The workers get this process's environment variables, and also those in `env`.
+    """
     from .._supervisor.spec import Spec
 
     if context.supervised:
@@ -28,28 +34,45 @@ def serving(
         )
     if not modules:
         raise ConfigError("Name the modules that make the pools: serving('drivers').")
-    with serve(Spec(check_modules(modules), run_tasks=run_tasks), temp_dir):
+    _check_env({} if env is None else env)
+    with serve(Spec(check_modules(modules), run_tasks=run_tasks), temp_dir, env=env):
         yield
+
+
+def _check_env(env: object) -> None:
+    remedy = "Pass names and values as strings: env={'DATABASE_URL': url}."
+    if not isinstance(env, Mapping):
+        raise ConfigError(f"env is a {type(env).__name__}. {remedy}")
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ConfigError(f"{name!r} in env cannot be the name of a variable. {remedy}")
+        if not isinstance(value, (str, os.PathLike)) or "\0" in str(value):
+            raise ConfigError(f"env[{name!r}] cannot be the value of a variable. {remedy}")
 
 
 @contextlib.contextmanager
 def serve(
-    spec: "Spec", temp_dir: str | os.PathLike[str] | None, longest_stop: float = 90.0
-) -> "Iterator[Generation]":
-    from .generation import Generation
+    spec: "Spec",
+    temp_dir: str | os.PathLike[str] | None,
+    longest_stop: float = 90.0,
+    env: Mapping[str, str] | None = None,
+) -> "Iterator[Generations]":
+    """Run a first generation, which this process can call, and at the end stop all of them."""
+    from .generations import Generations
 
-    generation = Generation(spec, temp_dir)
-    generation.start()
+    generations = Generations()
+    binding = generations.start_next(spec, temp_dir, env).binding
     owner = os.getpid()
-    context.bind(generation.binding)
+    context.bind(binding)
     try:
-        yield generation
+        yield generations
     except KeyboardInterrupt:
-        generation.hurry()
+        if os.getpid() == owner:
+            generations.stop_now()
         raise
     finally:
-        context.unbind(generation.binding)
+        context.unbind(binding)
         if os.getpid() == owner:
-            generation.stop(longest_stop)
+            generations.stop(longest_stop)
         else:
-            generation.release()
+            generations.close()

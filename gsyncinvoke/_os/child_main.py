@@ -14,8 +14,6 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from setproctitle import setproctitle
-
 from .._core.errors import Error
 from . import native
 from .control_socket import ControlSocket
@@ -28,6 +26,14 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # A caller may be waiting to hear that this process has failed.
 _LONGEST_FAILED_EXIT = 0.25
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def set_title(title: str) -> None:
+    # On macOS, setproctitle loads system libraries that crash a forked process.
+    if sys.platform != "darwin":
+        from setproctitle import setproctitle
+
+        setproctitle(title)
 
 
 def withstand_signals() -> None:
@@ -61,7 +67,7 @@ def live(
         close_all_but((link.fd, tether, log))
         if tether >= 0:
             _die_with_supervisor(tether)
-        setproctitle(title)
+        set_title(title)
         faulthandler.enable(link.fd)
         faulthandler.register(DUMP_SIGNAL, link.fd)
         os.register_at_fork(after_in_child=_obey_signals)

@@ -3,36 +3,63 @@
 import contextlib
 import logging
 import os
+import stat
 import sys
+import traceback
 from dataclasses import dataclass
+from select import PIPE_BUF, POLLOUT
+from time import monotonic
+from typing import Any
 
 from .._core.text import printable_lines
 from . import native
+from .log_format import JsonFormatter
 
 log = logging.getLogger("gsyncinvoke")
+
+_LONGEST_WRITE = 0.1
+_TEXT = (
+    "%(asctime)s [%(process)d] [%(levelname)s] %(name)s: %(message)s",
+    "[%Y-%m-%d %H:%M:%S %z]",
+)
+# A socket that polls as writable has room for this much.
+_LARGEST_WRITE = 2**16
+_COUNTERS = 512
+_COUNTER_BYTES = 8
 
 
 @dataclass(frozen=True)
 class LogTarget:
-    path: str | None = None  # None: standard error
+    """Where and how the server logs."""
+
+    path: str | None = None  # None: `stream`
     level: int = logging.INFO
     capture_output: bool = False
+    stream: int = 2
+    json_template: Any = None  # None: lines of text
+    drop_counts: str | None = None  # the file in which dropped records are counted
 
 
 class LogFile(logging.Handler):
-    """gunicorn tells only its own workers of a rotation, so this one watches the path."""
+    """Writes records to the server's log, and drops them while the log takes no more.
+
+    gunicorn tells only its own workers of a rotation, so this handler watches the path.
+    """
 
     def __init__(self, target: LogTarget) -> None:
         super().__init__()
         self.target = target
-        self.fd = os.dup(2)
+        self.fd = os.dup(target.stream)
         self._identity = (0, 0)
-        self.setFormatter(
-            logging.Formatter(
-                "%(asctime)s [%(process)d] [%(levelname)s] %(name)s: %(message)s",
-                "[%Y-%m-%d %H:%M:%S %z]",
-            )
-        )
+        self._dropped = 0
+        self._in_mid_line = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_dropped", 0))
+        template = target.json_template
+        self.setFormatter(JsonFormatter(template) if template else logging.Formatter(*_TEXT))
+        if stat.S_ISFIFO(os.fstat(self.fd).st_mode):
+            # Setting O_NONBLOCK on the copy would set it for every process that shares the pipe.
+            with contextlib.suppress(OSError):
+                _open_as(f"/proc/self/fd/{self.fd}", self.fd)
         self.follow()
 
     def follow(self) -> None:
@@ -42,24 +69,31 @@ class LogFile(logging.Handler):
         with contextlib.suppress(OSError):
             found = os.stat(self.target.path)
             if (found.st_dev, found.st_ino) != self._identity:
-                fd = os.open(self.target.path, os.O_WRONLY | os.O_APPEND)
-                os.dup2(fd, self.fd, inheritable=False)
-                if self.target.capture_output:
-                    os.dup2(fd, 1)
-                    os.dup2(fd, 2)
-                native.close(fd)
+                _open_as(self.target.path, self.fd)
+                for fd in (1, 2) if self.target.capture_output else ():
+                    _open_as(self.target.path, fd)
+                    os.set_blocking(fd, True)
                 self._identity = (found.st_dev, found.st_ino)
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.follow()
         try:
-            self.follow()
             text = self.format(record)
-            if record.name == log.name:
-                # Ours quote users' exceptions.
-                text = printable_lines(text)
-            os.write(self.fd, f"{text}\n".encode(errors="backslashreplace"))
         except Exception:
-            self.handleError(record)
+            problem = f"Cannot format a record of {record.pathname}:{record.lineno}"
+            text = self._notice(f"{problem}: {traceback.format_exc(0).strip()}")
+        if record.name == log.name and not self.target.json_template:
+            # Ours quote users' exceptions.
+            text = printable_lines(text)
+        if self._dropped:
+            notice = f"{self._dropped} log records were dropped, because the log took no more"
+            text = f"{self._notice(notice)}\n{text}"
+        # While records are being dropped, waiting for each would slow every call.
+        if self._write(text, 0.0 if self._dropped else _LONGEST_WRITE):
+            self._dropped = 0
+        else:
+            self._dropped += 1
+            self._count_drop()
 
     def install(self) -> None:
         """Take the library's own records. Call it again after the user's code has set up logging,
@@ -76,8 +110,45 @@ class LogFile(logging.Handler):
             if root.level == logging.WARNING:
                 root.setLevel(self.target.level)
 
+    def _notice(self, text: str) -> str:
+        return self.format(logging.LogRecord(log.name, logging.WARNING, "", 0, text, (), None))
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    def _write(self, text: str, seconds: float) -> bool:
+        data = b"\n" * self._in_mid_line + f"{text}\n".encode(errors="backslashreplace")
+        give_up = monotonic() + seconds
+        poller = native.poll()
+        poller.register(self.fd, POLLOUT)
+        with contextlib.suppress(OSError):
+            may_block = os.get_blocking(self.fd) and stat.S_ISFIFO(os.fstat(self.fd).st_mode)
+            while data and poller.poll(native.poll_ms(give_up - monotonic())):
+                with contextlib.suppress(BlockingIOError):
+                    written = os.write(self.fd, data[: PIPE_BUF if may_block else _LARGEST_WRITE])
+                    data = data[written:]
+                    self._in_mid_line = bool(data)
+        return not data
+
+    def _count_drop(self) -> None:
+        """Processes use different counters, so that they need no lock."""
+        if self.target.drop_counts is None:
+            return
+        at = os.getpid() % _COUNTERS * _COUNTER_BYTES
+        with contextlib.suppress(OSError), open(self.target.drop_counts, "r+b", 0) as file:
+            count = int.from_bytes(os.pread(file.fileno(), _COUNTER_BYTES, at), sys.byteorder)
+            os.pwrite(file.fileno(), (count + 1).to_bytes(_COUNTER_BYTES, sys.byteorder), at)
+
+
+def create_drop_counts(path: str) -> None:
+    """Real zeros, so that counting works on a full disk."""
+    with open(path, "xb") as file:
+        file.write(bytes(_COUNTERS * _COUNTER_BYTES))
+
+
+def read_drop_counts(path: str) -> int:
+    with open(path, "rb") as file:
+        return sum(memoryview(file.read()).cast("Q"))
+
+
+def _open_as(path: str, fd: int) -> None:
+    opened = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
+    os.dup2(opened, fd, inheritable=fd <= 2)
+    native.close(opened)

@@ -8,39 +8,36 @@ import pwd
 import resource
 import signal
 import sys
+from dataclasses import replace
 from time import monotonic
-
-# Otherwise a title is written over the environment that `ps e` and /proc show.
-os.environ["SPT_NOENV"] = "1"
-
-from setproctitle import setproctitle
 
 from .._core import context
 from .._core.errors import ConfigError
 from .._os import child_main, native
 from .._os.control_socket import ControlSocket
-from .._os.log import LogFile, flush_output, log
+from .._os.log import LogFile, create_drop_counts, log
 from .._protocol import runtime
-from .spec import Spec
+from .spec import Spec, drop_counts_path
 from .supervisor import Forked, Supervisor
 
 _DESCRIPTORS = 16384
 
 
 def main() -> None:
+    # A master of an earlier release passes these too, and must be told of the other version.
     text, directory, lifeline, status = sys.argv[1:5]
+    pipes = int(lifeline), int(lifeline) + 1
     child_main.withstand_signals()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    child_main.close_all_but((int(lifeline), int(status)))
+    child_main.close_all_but((*pipes, int(status)))
     launcher = _Launcher(int(status))
     try:
-        _supervise(Spec.parse(text), runtime.Runtime(directory), int(lifeline), launcher)
+        _supervise(Spec.parse(text), runtime.Runtime(directory), pipes, launcher)
     except ConfigError as error:
         launcher.tell("failed", str(error))
     except Exception:
         log.exception("The supervisor has failed")
-    flush_output()
     # Always 0: gunicorn reaps this process, and takes some codes as its own workers' failures.
     os._exit(0)
 
@@ -70,7 +67,11 @@ class _Launcher:
             os.close(self._link.fd)
 
 
-def _supervise(spec: Spec, home: runtime.Runtime, lifeline: int, launcher: _Launcher) -> None:
+def _supervise(
+    spec: Spec, home: runtime.Runtime, pipes: tuple[int, int], launcher: _Launcher
+) -> None:
+    if spec.log.drop_counts is None:
+        spec = replace(spec, log=replace(spec.log, drop_counts=drop_counts_path(home)))
     log_file = LogFile(spec.log)
     log_file.install()
     _settle(spec, home)
@@ -78,16 +79,16 @@ def _supervise(spec: Spec, home: runtime.Runtime, lifeline: int, launcher: _Laun
         return
     just_died = False
     while True:
-        setproctitle(f"gsyncinvoke: supervisor {home.path}")
+        child_main.set_title(f"gsyncinvoke: supervisor {home.path}")
         try:
-            _serve(Supervisor(spec, home, lifeline, log_file), home, launcher, just_died)
+            _serve(Supervisor(spec, home, pipes, log_file), home, launcher, just_died)
             return
         except Forked as forked:
             fd = forked.fd
         launcher.forget()
         gc.collect()
         os.setpgid(0, 0)
-        setproctitle("gsyncinvoke: standby")
+        child_main.set_title("gsyncinvoke: standby")
         os.read(fd, 1)
         os.close(fd)
         just_died = True
@@ -98,6 +99,7 @@ def _serve(
 ) -> None:
     try:
         if launcher.waits:
+            create_drop_counts(drop_counts_path(home))
             supervisor.boot(launcher.reassure)
             supervisor.keep_standby()
             launcher.tell("ready")
@@ -116,7 +118,9 @@ def _serve(
 
 def _settle(spec: Spec, home: runtime.Runtime) -> None:
     """Become what the children inherit."""
-    setproctitle("gsyncinvoke: supervisor")
+    # Otherwise a title is written over the environment that `ps e` and /proc show.
+    os.environ["SPT_NOENV"] = "1"
+    child_main.set_title("gsyncinvoke: supervisor")
     del os.environ["SPT_NOENV"]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _DESCRIPTORS:

@@ -37,6 +37,10 @@ class Service:
         self._stop_signal: int | None = None
         self.child = SupervisedChild(children, _LONGEST_FREEZE)
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._stop_signal is not None and self.child.process is None
+
     def step(self, now: float) -> float:
         name, child = self.definition["name"], self.child
         if (ended := child.collect(now)) and ended.exit_code and self._stop_signal is None:
@@ -55,6 +59,16 @@ class Service:
     def close(self, now: float, *, hurry: bool) -> None:
         self._stop_signal = signal.SIGQUIT if hurry else self._stop_signal or signal.SIGTERM
         self.child.stop(now + (_HURRIED if hurry else _LONGEST_DRAIN), self._stop_signal)
+
+    def describe(self) -> dict[str, Any]:
+        """For `status`."""
+        process = self.child.process
+        state = "running" if self.child.is_ready else "starting"
+        return {
+            "name": self.definition["name"],
+            "pid": process and process.pid,
+            "state": state if self._stop_signal is None else "stopping",
+        }
 
     def _main(self, link: ControlSocket) -> None:
         os.environ[context.RUNTIME_VARIABLE] = self._runtime.path

@@ -14,10 +14,6 @@ from .._core.version import VERSION
 from .._os.log import LogTarget
 from .._protocol.runtime import Runtime
 
-# What a holder can write into the lifeline.
-STOP = b"s"
-HURRY = b"h"  # If a stop follows, wait for no call or item.
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,6 +29,8 @@ class Plan:
 @dataclass(frozen=True)
 class Spec:
     modules: list[str]
+    # As gunicorn was given it, such as "shop:create_app('prod')".
+    application: str | None = None
     run_tasks: bool = True
     watch: bool = False
     log: LogTarget = field(default_factory=LogTarget)
@@ -74,3 +72,7 @@ def load_factory(runtime: Runtime, modules: list[str]) -> Any:
     with open(f"{runtime.path}/factory", encoding="utf-8") as file:
         factory, argument = json.load(file)
     return discovery.resolve(factory)(argument)
+
+
+def drop_counts_path(runtime: Runtime) -> str:
+    return f"{runtime.path}/dropped"

@@ -1,29 +1,29 @@
 """One generation, from its first worker's start to its last one's end."""
 
+import contextlib
 import math
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import asdict
 from time import monotonic
+from typing import Any
 
 from .._core.errors import ConfigError
-from .._os import native
 from .._os.children import Child, Children
 from .._os.log import LogFile, log
 from .._protocol.runtime import Runtime
 from . import watch
+from .lifeline import Lifeline
 from .policy import ABANDON, DRAIN, HURRIED
 from .pool import Pool
 from .probe import Probe
 from .service import Service
-from .spec import HURRY, STOP, Plan, Spec
+from .spec import Plan, Spec
 
 _TICK = 0.5
 # A process in uninterruptible sleep outlives SIGKILL.
 _LONGEST_END = 10.0
-# How long a request to hurry stands. gunicorn's --reload sends it too, with no stop to follow.
-_HURRY_STANDS = 5.0
 # Keeps a supervisor that cannot run from being replaced in a tight loop.
 _BETWEEN_STANDBYS = 0.2
 
@@ -36,30 +36,31 @@ class Forked(BaseException):
 
 
 class Supervisor:
-    def __init__(self, spec: Spec, runtime: Runtime, lifeline: int, log_file: LogFile) -> None:
+    def __init__(
+        self, spec: Spec, runtime: Runtime, pipes: tuple[int, int], log_file: LogFile
+    ) -> None:
         self._spec = spec
         self._runtime = runtime
-        self._lifeline = lifeline
         self._log_file = log_file
         self._watch = watch.Watch()
         self._children = Children(log_file.fd, self._watch.add)
-        self._children.also_wait_for(lifeline, True)
+        self._lifeline = Lifeline(*pipes, self._children)
+        self._plan: Plan | None = None
+        self._published: dict[str, Any] = {}
+        self._runs_services = False
         self._pools: dict[str, Pool] = {}
         self._services: list[Service] = []
         self._probe: Probe | None = None
         self._standby: Child | None = None
         self._next_standby = 0.0
         self._booting = False
-        self._let_go = False
-        self._stopping = False
-        self._hurry_until = 0.0
 
     def boot(self, on_progress: Callable[[], None]) -> None:
         """Return when every worker is ready, or the server has gone."""
         self._booting = True
         plan = Plan([self._spec.private_pool]) if self._spec.private_pool else None
         self._probe = None if plan else Probe(self._spec, self._children)
-        while self._probe and not self._stopping:
+        while self._probe and not self._lifeline.stopping:
             self._wait(monotonic() + _TICK)
             on_progress()
             if plan := self._probe.result(monotonic()):
@@ -67,7 +68,8 @@ class Supervisor:
         if plan is None:
             return
         self._follow(plan)
-        while not self._stopping:
+        self._publish()
+        while not self._lifeline.stopping:
             wake = self._step_pools()
             for pool in self._pools.values():
                 if failure := pool.failure():
@@ -77,10 +79,12 @@ class Supervisor:
             self._wait(wake)
             on_progress()
         self._booting = False
+        self._publish()
 
     def take_over(self, *, just_died: bool) -> None:
         manifest = self._runtime.read_manifest()
         plan = Plan.parse(manifest["plan"])
+        self._lifeline.retired = manifest["state"] == "retired"
         log.error("The supervisor (pid %d) has died; taking over", manifest["supervisor_pid"])
         self._follow(plan, {name: pool["number"] for name, pool in manifest["pools"].items()})
         for pool in self._pools.values():
@@ -109,7 +113,9 @@ class Supervisor:
         return self._next_standby
 
     def run(self) -> None:
-        while not self._stopping:
+        while not self._lifeline.stopping:
+            if self._runs_services == self._lifeline.retired:
+                self._replace_services(wanted=not self._lifeline.retired)
             wake = min(self._reload(), self._step_pools(), self._step_services())
             self._wait(min(wake, self.keep_standby()))
 
@@ -119,12 +125,12 @@ class Supervisor:
             self._probe.child.kill()
         # Services first: the tasks that they are finishing may call the pools.
         while any(service.child.process for service in self._services):
-            hurry = hurry or monotonic() < self._hurry_until
+            hurry = hurry or self._lifeline.stop_now
             for service in self._services:
                 service.close(monotonic(), hurry=hurry)
             wake = min(self._step_services(), self._step_pools())
             self._wait(wake if any(service.child.process for service in self._services) else 0.0)
-        hurry = hurry or monotonic() < self._hurry_until
+        hurry = hurry or self._lifeline.stop_now
         grace = HURRIED if hurry else ABANDON if self._spec.private_pool else DRAIN
         for pool in self._pools.values():
             pool.close(monotonic(), grace)
@@ -154,25 +160,51 @@ class Supervisor:
                 self._pools[name] = Pool(
                     settings, number, self._runtime, self._spec, self._children, self._log_file
                 )
+        self._plan = plan
+        self._replace_services(wanted=False)
+
+    def _replace_services(self, *, wanted: bool) -> None:
+        assert self._plan is not None
+        self._runs_services = wanted
         for service in self._services:
-            service.close(now, hurry=False)
-        self._services = [service for service in self._services if service.child.process] + [
+            service.close(monotonic(), hurry=False)
+        self._services = [service for service in self._services if not service.has_stopped] + [
             Service(each, self._runtime, self._spec, self._children, self._log_file)
-            for each in plan.services
+            for each in (self._plan.services if wanted else ())
         ]
-        self._runtime.write_manifest(
-            {
-                "server_pid": self._spec.server_pid,
-                "supervisor_pid": os.getpid(),
-                "private": self._spec.private_pool is not None,
-                "started": self._spec.started,
-                "plan": asdict(plan),
-                "pools": {
-                    name: {"number": self._pools[name].number, "driver": settings.driver}
-                    for name, settings in wanted.items()
-                },
-            }
-        )
+
+    def _publish(self) -> None:
+        """Write the manifest, if it has changed."""
+        if self._plan is None:
+            return
+        changing = {
+            "state": self._state(),
+            "services": [
+                service.describe() for service in self._services if not service.has_stopped
+            ],
+            "plan": self._plan,
+        }
+        if changing != self._published:
+            self._runtime.write_manifest(
+                {
+                    **changing,
+                    "server_pid": self._spec.server_pid,
+                    "supervisor_pid": os.getpid(),
+                    "private": self._spec.private_pool is not None,
+                    "started": self._spec.started,
+                    "plan": asdict(self._plan),
+                    "pools": {
+                        each.name: {"number": self._pools[each.name].number, "driver": each.driver}
+                        for each in self._plan.pools
+                    },
+                }
+            )
+            self._published = changing
+
+    def _state(self) -> str:
+        if self._booting:
+            return "starting"
+        return "retired" if self._lifeline.retired or self._lifeline.stopping else "serving"
 
     def _reload(self) -> float:
         if not self._spec.watch:
@@ -202,12 +234,8 @@ class Supervisor:
         return min([service.step(monotonic()) for service in self._services], default=math.inf)
 
     def _wait(self, until: float) -> None:
+        # On a full disk the old manifest still lets callers find the pools.
+        with contextlib.suppress(OSError):
+            self._publish()
         self._children.wait(min(until - monotonic(), _TICK))
-        if not self._let_go and native.wait_readable(self._lifeline, 0):
-            commands = os.read(self._lifeline, 2**16)
-            if HURRY in commands:
-                self._hurry_until = monotonic() + _HURRY_STANDS
-            if not commands:
-                self._let_go = True
-                self._children.also_wait_for(self._lifeline, False)
-            self._stopping = self._stopping or self._let_go or STOP in commands
+        self._lifeline.listen()

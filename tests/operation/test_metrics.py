@@ -1,6 +1,9 @@
 """What PoolCollector reports."""
 
-from harness import wait_until
+import re
+
+from harness import Server, wait_until
+from manual import write_code
 from prometheus_client import CollectorRegistry
 from tools import BRIEF
 
@@ -65,3 +68,29 @@ def test_histograms_add_up_over_buckets_and_workers(serve):
 
 def test_the_public_names():
     assert gsyncinvoke.metrics.__all__ == ["PoolCollector"]
+
+
+def test_one_name_can_be_asked_for(serve):
+    (registry := CollectorRegistry()).register(PoolCollector(sync := serve()))
+    sync.invoke().echo(1)
+    (family,) = registry.restricted_registry(["gsyncinvoke_calls_total"]).collect()
+    assert sum(sample.value for sample in family.samples) == 1
+
+
+def test_a_registry_takes_a_collector_for_each_pool():
+    registry = CollectorRegistry()
+    for name in "ab":
+        registry.register(PoolCollector(gsyncinvoke.SyncInvoker(name=name)))
+    assert [registry.get_sample_value("gsyncinvoke_up", {"pool": name}) for name in "ab"] == [0, 0]
+
+
+def test_the_manuals_registration_works_in_multiprocess_mode(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/running.rst")
+    command = ("gunicorn", "monitoring:metrics_app", "-b")
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(sandbox.temp)}
+    server = Server(sandbox, lambda fd: (*command, f"fd://{fd}"), env=env)
+    assert b"gsyncinvoke_calls_total{" in server.get("/").body
+    chosen = server.get("/", **{"name[]": "gsyncinvoke_up"}).body.decode().splitlines()
+    (sample,) = [line for line in chosen if not line.startswith("#")]
+    assert re.fullmatch(r'gsyncinvoke_up{pool="\w+"} 1.0', sample)

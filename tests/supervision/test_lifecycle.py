@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import re
 import signal
+import sys
 
 import psutil
 import pytest
-from harness import freeze, lines, load, wait_for_death, wait_until
+from harness import freeze, lines, load, need, wait_for_death, wait_until
+
+from gsyncinvoke._launcher.servers import find_pools
 
 EDITION = """
 import kit
@@ -160,3 +164,41 @@ def test_a_server_outlives_its_supervisor_and_still_stops_cleanly(sandbox, victi
     assert server.value("echo", 1) == 1
     assert server.stop() == 0
     sandbox.wait_until_clean()
+
+
+@pytest.fixture
+def small_disk(sandbox):
+    (path := sandbox.path / "small").mkdir()
+    mount = sandbox.run("mount", "-t", "tmpfs", "-o", "size=4m", "small", path)
+    need(mount.returncode == 0, "needs root, to mount a small file system")
+    yield path
+    sandbox.run("umount", "--lazy", path)
+
+
+@pytest.mark.parametrize("victims", [("supervisor",), ("standby", "supervisor")])
+def test_a_supervisor_is_replaced_on_a_full_disk(sandbox, small_disk, victims):
+    server = sandbox.gunicorn(env={"TMPDIR": str(small_disk)})
+    old = server.value("identity")["pid"]
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "ballast").write_bytes(bytes(2**23))
+    wait_until(lambda: sandbox.processes("gsyncinvoke: standby"))
+    for name in victims:
+        sandbox.processes(f"gsyncinvoke: {name}")[0].kill()
+    wait_for_death(old)
+    supervisor = psutil.Process(server.value("identity")["pid"]).ppid()
+    (small_disk / "ballast").unlink()
+    wait_until(lambda: [each.supervisor_pid for each in find_pools(small_disk)] == [supervisor])
+    assert server.stop() == 0
+    assert list(small_disk.iterdir()) == []
+
+
+def test_a_master_of_the_last_release_is_told_to_restart(sandbox):
+    lifeline, _ = ends = os.pipe()
+    status, theirs = os.pipe()
+    boot = "from gsyncinvoke._supervisor.main import main; main()"
+    arguments = ('{"version": "0.1.0"}', sandbox.temp, lifeline, theirs, *sys.path)
+    sandbox.run(sys.executable, "-c", boot, *arguments, pass_fds=[lifeline, theirs])
+    for fd in (*ends, theirs):
+        os.close(fd)
+    with open(status) as file:
+        assert re.fullmatch(r'\0\["failed", ".* 0.1.0, .*Restart the server.*"\]\n', file.read())

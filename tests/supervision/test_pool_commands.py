@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import pytest
 from harness import CLI, Site, free_port, freeze, load, on_a_terminal, wait_until
 
 
@@ -91,3 +92,28 @@ def test_run_serves_flasks_debug_server_and_picks_up_edits(sandbox):
     wait_until(lambda: edition() == 2)
     os.killpg(process.pid, signal.SIGINT)
     process.wait()
+
+
+@pytest.mark.parametrize(
+    ("number", "words"), [(signal.SIGHUP, "run this"), (signal.SIGINT, "stop")]
+)
+def test_scale_says_at_once_that_it_was_overtaken(sandbox, gate, number, words):
+    server = sandbox.gunicorn()
+    server.value("echo", 1)
+    slow = sandbox.write("slow-start", "")
+    scale = sandbox.start(*CLI, "scale", "Kit", 3, "--temp-dir", sandbox.temp)
+    gate.wait_for()
+    slow.unlink()
+    server.signal(number)
+    assert scale.wait() == 1
+    assert "was not resized" in scale.output
+    assert words in scale.output
+
+
+def test_status_shows_a_dispatcher_that_has_no_pool(sandbox, make_shop):
+    process = make_shop().dispatcher()
+    wait_until(lambda: status(sandbox).returncode == 0)
+    (dispatcher,) = sandbox.processes("gsyncinvoke: dispatcher")
+    assert f"server {process.pid}, pid {dispatcher.pid}   running" in status(sandbox).stdout
+    (shown,) = json.loads(status(sandbox, "--json").stdout)["dispatchers"]
+    assert (shown["server_pid"], shown["pid"]) == (process.pid, dispatcher.pid)

@@ -1,13 +1,16 @@
 import contextlib
+import importlib
 import itertools
+import json
 import os
 import resource
 import signal
 import sys
 
+import psutil
 import pytest
 import tools
-from harness import freeze, lines, wait_for_death, wait_until
+from harness import APPS, freeze, lines, wait_for_death, wait_until
 from tools import BRIEF
 
 import gsyncinvoke
@@ -209,19 +212,31 @@ def test_a_start_that_ends_just_too_late_has_failed(sandbox):
         pass
 
 
-def test_the_portable_tether_kills_the_group(sandbox):
-    script = """
-import os, subprocess, sys, time
-from gsyncinvoke._os.child_main import _die_with_supervisor
-child = subprocess.Popen(["sleep", "600"])
-sys.platform = "darwin"
-tether, supervisor = os.pipe()
-_die_with_supervisor(tether)
-os.close(supervisor)
-time.sleep(600)
-"""
-    assert sandbox.start(sys.executable, "-c", script).wait() == -signal.SIGKILL
-    sandbox.wait_until_clean()
+def test_as_on_macos_with_no_titles_and_no_kernel_kill(sandbox):
+    # These libraries choose their platform when they are imported.
+    pretend = "import ctypes, psutil, sys\nif sys.argv[0] == '-c': sys.platform = 'darwin'"
+    sandbox.write("site/sitecustomize.py", pretend)
+    (elsewhere := sandbox.path / "elsewhere").mkdir()
+    sandbox.write(
+        "main.py",
+        "import kit, subprocess, sys\nfrom web import app\n"
+        "kit.Kit.spawn = lambda _: [subprocess.Popen(['sleep', '600']).pid, list(sys.modules)]",
+    )
+    env = {"PYTHONPATH": f"{APPS}:{sandbox.path}/site", "TMPDIR": str(elsewhere)}
+    server = sandbox.gunicorn(app="main:app", env=env)
+    helper, modules = server.value("spawn")
+    assert "setproctitle" not in modules
+    pools = json.loads(sandbox.cli("status", "--json").stdout)["pools"]
+    (pool,) = [each for each in pools if each["server_pid"] == server.pid]
+    supervisor = psutil.Process(pool["supervisor_pid"])
+    workers = [worker["pid"] for worker in pool["workers"]]
+    # With the standby gone too, only the workers themselves can end their groups.
+    freeze(supervisor.pid)
+    for process in [*supervisor.children(), supervisor]:
+        if process.pid not in workers:
+            process.kill()
+    wait_for_death(helper, *workers)
+    assert server.value("echo", 1) == 1
 
 
 def test_a_worker_out_of_descriptors_is_replaced_before_it_takes_a_large_call(serve):
@@ -243,3 +258,19 @@ def test_a_worker_that_has_left_keeps_no_message_in_memory(serve):
     sync = serve(workers=1, max_calls=1)
     sync.invoke().echo(bytes(2**20))
     assert not sync._transport._line.connections._open
+
+
+def test_serving_adds_variables_for_the_workers_alone(sandbox, monkeypatch):
+    monkeypatch.setenv("KEPT", "kept")
+    sys.modules.pop("kit", None)
+    with gsyncinvoke.serving("kit", env={"COLOUR": "secret é", "PLACE": sandbox.path}):
+        getenv = importlib.import_module("kit").sync.invoke().getenv
+        seen = [getenv(name) for name in ("KEPT", "COLOUR", "PLACE")]
+        assert seen == ["kept", "secret é", str(sandbox.path)]
+        assert "COLOUR" not in os.environ
+
+
+@pytest.mark.parametrize("env", [["A=1"], {"A": 1}, {"A": None}, {"A=": "1"}, {"A": "\0"}, {1: ""}])
+def test_serving_refuses_what_cannot_be_a_variable(env):
+    with pytest.raises(ConfigError, match="as strings"), gsyncinvoke.serving("kit", env=env):
+        pass

@@ -1,10 +1,12 @@
 """`run`: pools for a server or script that is not gunicorn."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
 import subprocess
+from time import monotonic
 
 import click
 
@@ -14,6 +16,8 @@ from ..application import app_option, make_spec
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+# A command that ends this many seconds after Ctrl-C was ended by it.
+_INTERRUPT_WINDOW = 5.0
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -37,17 +41,19 @@ def run(
     if shutil.which(command[0]) is None:
         click.echo(f"Error: There is no program {command[0]!r} to run. Check PATH.", err=True)
         raise SystemExit(127)
-    with serve(spec, temp_dir) as generation:
+    with serve(spec, temp_dir) as generations:
+        assert generations.current is not None
+        directory = generations.current.runtime.path
+        interrupted_at = -math.inf
         try:
-            child = subprocess.Popen(
-                command, env={**os.environ, RUNTIME_VARIABLE: generation.runtime.path}
-            )
+            child = subprocess.Popen(command, env={**os.environ, RUNTIME_VARIABLE: directory})
         except OSError as error:
             raise click.ClickException(f"Cannot run {command[0]!r}: {error.strerror}.") from None
 
         def pass_on(number: int, _: object) -> None:
+            nonlocal interrupted_at
             if number in _FROM_KEYBOARD:
-                generation.hurry()
+                interrupted_at = monotonic()
             if number not in _FROM_KEYBOARD or not _in_foreground():
                 child.send_signal(number)
 
@@ -56,7 +62,10 @@ def run(
         while child.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(0.5)
-            generation.mind()
+            generations.ensure_supervisor()
+        # Only now, because a command such as a shell goes on after Ctrl-C.
+        if monotonic() - interrupted_at < _INTERRUPT_WINDOW:
+            generations.stop_now()
         code = child.returncode
     raise SystemExit(code if code >= 0 else 128 - code)
 

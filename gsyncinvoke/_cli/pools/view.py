@@ -1,29 +1,30 @@
-"""How a pool is shown, once and live."""
+"""How pools and dispatchers are shown, once and live."""
 
-import json
-import time
 from bisect import bisect_left
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.text import Text
 
 from ..._core.text import printable
-from ..._launcher.servers import RunningPool, find_pools, read_pools
 from ..._protocol.table import BUCKETS
-from ..output import cells, duration, make_console, make_table
+from ..output import cells, duration, make_table
+from .snapshot import Snapshot
 
 NO_POOL = (
     "No pool is running for this user. Start gunicorn with -c python:gsyncinvoke.conf, or run "
     "this as the server's user."
 )
-_INTERVAL = 1.0
 _BAR = 8
-_COLOURS = {"idle": "green", "busy": "yellow", "starting": "cyan", "stopping": "magenta"}
+_COLOURS = {
+    "running": "green",
+    "idle": "green",
+    "busy": "yellow",
+    "starting": "cyan",
+    "stopping": "magenta",
+}
 
 Reading = dict[str, Any]
 
@@ -60,7 +61,28 @@ class Change:
         )
 
 
-def pool_view(pool: Reading, change: Change | None = None) -> RenderableType:
+def snapshot_view(snapshot: Snapshot, earlier: Snapshot | None = None) -> RenderableType:
+    """With `earlier`, it also shows rates and latency since then."""
+    if snapshot.is_empty:
+        return Text(NO_POOL)
+    views = []
+    for pool, reading in snapshot.pools.items():
+        change = None
+        if earlier is not None:
+            seconds = snapshot.taken_at - earlier.taken_at or 1.0
+            change = Change(earlier.pools.get(pool, reading), reading, seconds)
+        views.append(_pool_view(reading, change))
+    for each in snapshot.dispatchers:
+        where = f"   server {each['server_pid']}, pid {each['pid'] or '-'}   "
+        state = each["state"], _COLOURS[each["state"]]
+        views.append(Text.assemble(("dispatcher", "bold"), where, state))
+    for pid, count in (+snapshot.dropped_records).items():
+        text = f"Server {pid} has dropped {count:,} log records, because its log took no more."
+        views.append(Text(text, "bold yellow"))
+    return Group(*views)
+
+
+def _pool_view(pool: Reading, change: Change | None) -> RenderableType:
     title = Text.assemble(
         (printable(pool["name"]), "bold"),
         f"   server {pool['server_pid']}, supervisor {pool['supervisor_pid']}   ",
@@ -92,28 +114,3 @@ def _load(share: float) -> Text:
     share = min(share, 1.0)
     filled = round(share * _BAR)
     return Text.assemble(("█" * filled, "cyan"), ("░" * (_BAR - filled), "dim"), f"{share:5.0%}")
-
-
-def watch(temp_dir: str | None, as_json: bool) -> None:
-    """On a terminal, one view that changes. Otherwise one view, or line of JSON, after another."""
-    console = make_console()
-    earlier: dict[RunningPool, Reading] = {}
-    then = time.monotonic()
-    in_place = console.is_terminal and not as_json
-    with Live(console=console, auto_refresh=False) if in_place else nullcontext() as live:
-        while True:
-            pools = find_pools(temp_dir)
-            readings, now = dict(read_pools(pools)), time.monotonic()
-            views = [
-                pool_view(reading, Change(earlier.get(pool, reading), reading, now - then))
-                for pool, reading in readings.items()
-            ]
-            view = Group(*views) if views else Text(NO_POOL)
-            if live:
-                live.update(view, refresh=True)
-            elif as_json:
-                print(json.dumps({"pools": list(readings.values())}), flush=True)
-            else:
-                console.print(view)
-            earlier, then = readings, now
-            time.sleep(_INTERVAL)

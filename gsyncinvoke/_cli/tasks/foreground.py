@@ -81,7 +81,9 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     runner = Runner(app.admin.config, task_id, spec, temp_dir, on_tick)
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, discovery.PoolDefinition) for each in app.definitions):
-            os.environ[RUNTIME_VARIABLE] = stack.enter_context(serve(spec, temp_dir)).runtime.path
+            generation = stack.enter_context(serve(spec, temp_dir)).current
+            assert generation is not None
+            os.environ[RUNTIME_VARIABLE] = generation.runtime.path
         _on_stop(runner.drain, runner.stop_now)
         signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
@@ -101,11 +103,11 @@ def work(app: Application, temp_dir: str | None) -> None:
     for admin in app.admins:
         admin.check_settings()
     stopping: list[bool] = []
-    with serve(app.spec, temp_dir, longest_stop=math.inf) as generation:
-        _on_stop(lambda: stopping.append(True), generation.hurry)
+    with serve(app.spec, temp_dir, longest_stop=math.inf) as generations:
+        _on_stop(lambda: stopping.append(True), generations.stop_now)
         while not stopping:
             time.sleep(_WATCH_INTERVAL)
-            generation.mind()
+            generations.ensure_supervisor()
 
 
 def _on_stop(drain: Callable[[], None], stop_now: Callable[[], None]) -> None:
