@@ -1,4 +1,4 @@
-"""The first and last steps of a process that the supervisor forks."""
+"""The first and last steps of a process that `Children.fork` makes."""
 
 import atexit
 import contextlib
@@ -21,7 +21,7 @@ from .control_socket import ControlSocket
 DUMP_SIGNAL = signal.SIGUSR2
 # systemd sends these to every process of a service. Ours stop when the server has no more use for
 # them, and not before.
-_WITHSTOOD = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
+_SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # A caller may be waiting to hear that this process has failed.
 _LONGEST_FAILED_EXIT = 0.25
@@ -36,8 +36,8 @@ def set_title(title: str) -> None:
         setproctitle(title)
 
 
-def withstand_signals() -> None:
-    for number in (*_WITHSTOOD, DUMP_SIGNAL):
+def ignore_service_signals() -> None:
+    for number in (*_SERVICE_SIGNALS, DUMP_SIGNAL):
         # Not SIG_IGN, which the programs that a driver runs would inherit.
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
@@ -52,37 +52,41 @@ def close_all_but(keep: Iterable[int]) -> None:
     os.closerange(low, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 2**20))
 
 
-def live(
-    title: str, main: Callable[[ControlSocket], None], link: ControlSocket, tether: int, log: int
+def run_child(
+    title: str,
+    main: Callable[[ControlSocket], None],
+    control: ControlSocket,
+    parent_death_pipe: int,
+    log: int,
 ) -> NoReturn:
     code, returned = 1, False
     try:
         os.setsid()
-        # The supervisor's objects must never be collected here: their descriptors are closed.
+        # The parent's objects must never be collected here: their descriptors are closed.
         gc.freeze()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        withstand_signals()
+        ignore_service_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        close_all_but((link.fd, tether, log))
-        if tether >= 0:
-            _die_with_supervisor(tether)
+        close_all_but((control.fd, parent_death_pipe, log))
+        if parent_death_pipe >= 0:
+            _die_with_parent(parent_death_pipe)
         set_title(title)
-        faulthandler.enable(link.fd)
-        faulthandler.register(DUMP_SIGNAL, link.fd)
-        os.register_at_fork(after_in_child=_obey_signals)
+        faulthandler.enable(control.fd)
+        faulthandler.register(DUMP_SIGNAL, control.fd)
+        os.register_at_fork(after_in_child=_restore_signals)
         # The first to be registered runs last.
         atexit.register(flush_files)
-        main(link)
+        main(control)
         code, returned = 0, True
-        link.send("exiting")
+        control.send("exiting")
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if code:
-            link.send("failed", explain(stop))
+            control.send("failed", explain(stop))
     except BaseException as error:
         if not returned:
-            link.send("failed", explain(error))
+            control.send("failed", explain(error))
     finally:
         try:
             if not returned:
@@ -138,27 +142,27 @@ def explain(error: BaseException) -> str:
     ).strip()
 
 
-def _die_with_supervisor(tether: int) -> None:
-    """Only the supervisor holds the other end of this pipe, and it writes nothing."""
+def _die_with_parent(parent_death_pipe: int) -> None:
+    """Only the parent holds the other end of this pipe, and it writes nothing."""
     if sys.platform == "linux":
         # The kernel itself kills the whole group, even in a C call that holds the GIL.
-        fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
-        if native.wait_readable(tether, 0):
+        fcntl.fcntl(parent_death_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_death_pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent_death_pipe, fcntl.F_SETFL, os.O_ASYNC)
+        if native.wait_readable(parent_death_pipe, 0):
             os._exit(1)
     else:
-        native.start_new_thread(_watch_tether, (tether,))
+        native.start_new_thread(_kill_group_when_closed, (parent_death_pipe,))
 
 
-def _watch_tether(tether: int) -> None:
+def _kill_group_when_closed(parent_death_pipe: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    os.read(tether, 1)
+    os.read(parent_death_pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
 
-def _obey_signals() -> None:
+def _restore_signals() -> None:
     """For a process that a driver forks, which `terminate()` must be able to end."""
-    for number in _WITHSTOOD:
+    for number in _SERVICE_SIGNALS:
         with contextlib.suppress(ValueError):
             signal.signal(number, signal.SIG_DFL)

@@ -19,11 +19,15 @@ _FIRST_FRAME = 'File "<string>", line 1 in <module>'
 
 
 class Child:
-    def __init__(self, pid: int, link: int = -1, tether: int = -1, title: str = "") -> None:
+    """One forked process, as its parent sees it."""
+
+    def __init__(
+        self, pid: int, control: int = -1, parent_death_pipe: int = -1, title: str = ""
+    ) -> None:
         self.title = title
         self.pid = pid
-        self.link = link
-        self.tether = tether
+        self.control = control
+        self.parent_death_pipe = parent_death_pipe
         self.inbox = Inbox()
         self.born = time.monotonic()
         self.exit_code: int | None = None
@@ -37,7 +41,7 @@ class Child:
 
     def nudge(self) -> None:
         with contextlib.suppress(OSError):
-            os.write(self.link, b"!")
+            os.write(self.control, b"!")
 
     def ask_for_stack(self) -> None:
         self.inbox.take_trace()
@@ -69,13 +73,14 @@ class Child:
 
 
 class Children:
-    def __init__(
-        self, log_fd: int, on_files: Callable[[list[str], float], None] = lambda *_: None
-    ) -> None:
+    """All of this process's children. It owns SIGCHLD and the signal wakeup descriptor."""
+
+    def __init__(self, log_fd: int) -> None:
         self._log_fd = log_fd
-        self._on_files = on_files
+        #: Gets the source files that a child has reported, and that child's age.
+        self.on_files: Callable[[list[str], float], None] = lambda *_: None
         self._by_pid: dict[int, Child] = {}
-        self._by_link: dict[int, Child] = {}
+        self._by_control: dict[int, Child] = {}
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -86,29 +91,31 @@ class Children:
     def fork(
         self, title: str, main: Callable[[ControlSocket], None], *, tethered: bool = True
     ) -> Child:
-        """A tethered child is killed when this process dies. Any other sees its link close."""
+        """A tethered child is killed when this process dies. Any other sees its control close."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             ends = [sock.detach() for sock in _socket.socketpair()]
-            ours.callback(os.close, link := ends[0])
+            ours.callback(os.close, control := ends[0])
             theirs.callback(os.close, ends[1])
-            their_tether, tether = os.pipe()
-            ours.callback(os.close, tether)
-            theirs.callback(os.close, their_tether)
+            their_pipe, parent_death_pipe = os.pipe()
+            ours.callback(os.close, parent_death_pipe)
+            theirs.callback(os.close, their_pipe)
             # Held back until the child has its handlers.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             if (pid := os.fork()) == 0:
-                child_main.live(
+                child_main.run_child(
                     title,
                     main,
                     ControlSocket(ends[1]),
-                    their_tether if tethered else -1,
+                    their_pipe if tethered else -1,
                     self._log_fd,
                 )
             ours.pop_all()
-        os.set_blocking(link, False)
-        child = self._by_link[link] = self.adopt(Child(pid, link, tether, title))
-        self._poller.register(link, POLLIN)
+        os.set_blocking(control, False)
+        child = self._by_control[control] = self.adopt(
+            Child(pid, control, parent_death_pipe, title)
+        )
+        self._poller.register(control, POLLIN)
         return child
 
     def adopt(self, child: Child) -> Child:
@@ -130,13 +137,13 @@ class Children:
             if fd == self._woken:
                 os.read(fd, 4096)
                 signalled = True
-            elif fd in self._by_link:
-                self._read(self._by_link[fd])
+            elif fd in self._by_control:
+                self._read(self._by_control[fd])
         if signalled:
             self._reap()
 
     def disown(self) -> None:
-        """In the standby, which must hold no child's tether."""
+        """In the standby, which must hold no child's parent_death_pipe."""
         signal.set_wakeup_fd(-1)
         for child in self._by_pid.values():
             _close(child)
@@ -146,15 +153,15 @@ class Children:
     def _read(self, child: Child) -> None:
         with contextlib.suppress(BlockingIOError):
             with contextlib.suppress(ConnectionError):
-                while data := os.read(child.link, 2**16):
+                while data := os.read(child.control, 2**16):
                     child.inbox.feed(data)
-            self._forget_link(child)
+            self._forget_control(child)
         if files := child.inbox.messages.pop("files", None):
-            self._on_files(files, time.monotonic() - child.born)
+            self.on_files(files, time.monotonic() - child.born)
 
-    def _forget_link(self, child: Child) -> None:
-        if self._by_link.pop(child.link, None):
-            self._poller.unregister(child.link)
+    def _forget_control(self, child: Child) -> None:
+        if self._by_control.pop(child.control, None):
+            self._poller.unregister(child.control)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -167,20 +174,20 @@ class Children:
                 elif os.WIFSTOPPED(status):
                     child.frozen_since = time.monotonic()
                 else:
-                    self._bury(child, os.waitstatus_to_exitcode(status))
+                    self._record_exit(child, os.waitstatus_to_exitcode(status))
 
-    def _bury(self, child: Child, exit_code: int) -> None:
+    def _record_exit(self, child: Child, exit_code: int) -> None:
         del self._by_pid[child.pid]
         child.exit_code = exit_code
-        if child.link in self._by_link:
+        if child.control in self._by_control:
             self._read(child)
-            self._forget_link(child)
+            self._forget_control(child)
         _close(child)
         process_tree.kill_session(child.pid)
 
 
 def _close(child: Child) -> None:
-    for fd in (child.link, child.tether):
+    for fd in (child.control, child.parent_death_pipe):
         if fd >= 0:
             os.close(fd)
-    child.link = child.tether = -1
+    child.control = child.parent_death_pipe = -1

@@ -1,7 +1,7 @@
-"""The socket between the supervisor and one of its children.
+"""The socket between one of our processes and its child.
 
-The child sends messages, and faulthandler writes its traces in between. The supervisor sends a
-byte to make an idle worker look at its row.
+The child sends messages, and faulthandler writes its traces in between. The parent sends a
+byte to make an idle worker look at its slot.
 """
 
 import json
@@ -36,7 +36,7 @@ class ControlSocket:
 
 
 class Inbox:
-    """What the supervisor has read from a link."""
+    """What the parent has read from a control socket."""
 
     def __init__(self) -> None:
         self.messages: dict[str, Any] = {}

@@ -5,9 +5,12 @@ have a pipe of their own, so that a launcher that has released the lifeline can 
 """
 
 import os
+from typing import TYPE_CHECKING
 
 from .._os import native
-from .._os.children import Children
+
+if TYPE_CHECKING:
+    from .._os.children import Children
 
 STOP = b"s"
 STOP_NOW = b"n"  # Stop, and wait for no call or item.
@@ -18,7 +21,7 @@ RESUME = b"c"  # Undoes RETIRE.
 class Lifeline:
     """The supervisor's end of both pipes, and what it has heard on them."""
 
-    def __init__(self, lifeline: int, commands: int, children: Children) -> None:
+    def __init__(self, lifeline: int, commands: int, children: "Children") -> None:
         self._children = children
         self._open = [lifeline, commands]
         self.stopping = False

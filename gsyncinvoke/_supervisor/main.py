@@ -14,20 +14,23 @@ from time import monotonic
 from .._core import context
 from .._core.errors import ConfigError
 from .._os import child_main, native
+from .._os.children import Children
 from .._os.control_socket import ControlSocket
 from .._os.log import LogFile, create_drop_counts, log
 from .._protocol import runtime
-from .spec import Spec, drop_counts_path
-from .supervisor import Forked, Supervisor
+from .lifeline import Lifeline
+from .spec import Host, Spec, drop_counts_path
+from .standby import BecameStandby
+from .supervisor import Supervisor
 
-_DESCRIPTORS = 16384
+_WANTED_DESCRIPTORS = 16384
 
 
 def main() -> None:
     # A master of an earlier release passes these too, and must be told of the other version.
     text, directory, lifeline, status = sys.argv[1:5]
     pipes = int(lifeline), int(lifeline) + 1
-    child_main.withstand_signals()
+    child_main.ignore_service_signals()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     child_main.close_all_but((*pipes, int(status)))
@@ -43,20 +46,20 @@ def main() -> None:
 
 
 class _Launcher:
-    """The process that waits for this one's start. A revived supervisor has none."""
+    """The process that waits for this one's start. A relaunched supervisor has none."""
 
     def __init__(self, fd: int) -> None:
         self.waits = fd >= 0
-        self._link = ControlSocket(fd)
+        self._status = ControlSocket(fd)
 
-    def reassure(self) -> None:
+    def heartbeat(self) -> None:
         with contextlib.suppress(OSError):
-            os.write(self._link.fd, b" ")
+            os.write(self._status.fd, b" ")
 
     def tell(self, kind: str, text: str = "") -> None:
         if self.waits:
             with contextlib.suppress(OSError):
-                self._link.send(kind, text)
+                self._status.send(kind, text)
             self.forget()
         elif text:
             log.error("%s", text)
@@ -64,7 +67,7 @@ class _Launcher:
     def forget(self) -> None:
         if self.waits:
             self.waits = False
-            os.close(self._link.fd)
+            os.close(self._status.fd)
 
 
 def _supervise(
@@ -74,17 +77,17 @@ def _supervise(
         spec = replace(spec, log=replace(spec.log, drop_counts=drop_counts_path(home)))
     log_file = LogFile(spec.log)
     log_file.install()
-    _settle(spec, home)
+    _prepare_process(spec, home)
     if not _take_supervision(home):
         return
     just_died = False
     while True:
         child_main.set_title(f"gsyncinvoke: supervisor {home.path}")
         try:
-            _serve(Supervisor(spec, home, pipes, log_file), home, launcher, just_died)
+            _serve(Host(spec, home, Children(log_file.fd), log_file), pipes, launcher, just_died)
             return
-        except Forked as forked:
-            fd = forked.fd
+        except BecameStandby as standby:
+            fd = standby.fd
         launcher.forget()
         gc.collect()
         os.setpgid(0, 0)
@@ -94,14 +97,13 @@ def _supervise(
         just_died = True
 
 
-def _serve(
-    supervisor: Supervisor, home: runtime.Runtime, launcher: _Launcher, just_died: bool
-) -> None:
+def _serve(host: Host, pipes: tuple[int, int], launcher: _Launcher, just_died: bool) -> None:
+    home = host.runtime
+    supervisor = Supervisor(host, Lifeline(*pipes, host.children))
     try:
         if launcher.waits:
             create_drop_counts(drop_counts_path(home))
-            supervisor.boot(launcher.reassure)
-            supervisor.keep_standby()
+            supervisor.boot(launcher.heartbeat)
             launcher.tell("ready")
         else:
             supervisor.take_over(just_died=just_died)
@@ -116,15 +118,19 @@ def _serve(
     runtime.sweep(os.path.dirname(home.path))
 
 
-def _settle(spec: Spec, home: runtime.Runtime) -> None:
-    """Become what the children inherit."""
+def _prepare_process(spec: Spec, home: runtime.Runtime) -> None:
+    """Set up what every child inherits."""
     # Otherwise a title is written over the environment that `ps e` and /proc show.
     os.environ["SPT_NOENV"] = "1"
     child_main.set_title("gsyncinvoke: supervisor")
     del os.environ["SPT_NOENV"]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _DESCRIPTORS:
-        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+    if 0 <= soft < _WANTED_DESCRIPTORS:
+        wanted = (
+            _WANTED_DESCRIPTORS
+            if hard == resource.RLIM_INFINITY
+            else min(_WANTED_DESCRIPTORS, hard)
+        )
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     with contextlib.suppress(OSError):

@@ -17,6 +17,8 @@ _LONGEST_IMPORT = 300.0
 
 
 class Probe:
+    """A short-lived child that imports the modules and reports a plan."""
+
     def __init__(self, spec: Spec, children: Children) -> None:
         self._names = ", ".join(spec.modules)
         self.child = children.fork("gsyncinvoke: probe", partial(_report, spec))
@@ -49,13 +51,13 @@ class Probe:
         return None
 
 
-def _report(spec: Spec, link: ControlSocket) -> None:
+def _report(spec: Spec, control: ControlSocket) -> None:
     bounds: list[float] = []
 
     def on_found(found: discovery.Definition) -> None:
         if isinstance(found, discovery.PoolDefinition):
             bounds.append(found.settings.start_timeout)
-            link.send("bound", max(bounds))
+            control.send("bound", max(bounds))
 
     culprits: list[str] = []
     try:
@@ -66,8 +68,8 @@ def _report(spec: Spec, link: ControlSocket) -> None:
         raise
     finally:
         if spec.watch:
-            link.send_source_files(*culprits)
-    link.send("plan", asdict(make_plan(found, spec.run_tasks)))
+            control.send_source_files(*culprits)
+    control.send("plan", asdict(make_plan(found, spec.run_tasks)))
 
 
 def make_plan(found: list[discovery.Definition], run_services: bool) -> Plan:

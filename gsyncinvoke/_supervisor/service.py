@@ -1,4 +1,4 @@
-"""Keeping alive a process that is not a worker, such as the tasks' dispatcher."""
+"""Keeping alive the processes that are not workers. Today the only kind is the dispatcher."""
 
 import math
 import os
@@ -7,42 +7,32 @@ from typing import Any
 
 from .._core import context, discovery
 from .._core.text import describe_exit
-from .._os.children import Children
 from .._os.control_socket import ControlSocket
-from .._os.log import LogFile, log
+from .._os.log import log
 from .._os.supervised import SupervisedChild
-from .._protocol.runtime import Runtime
-from .spec import Spec
+from .spec import Host
 
 _LONGEST_DRAIN = 3600.0
-_HURRIED = 3.0
+_LONGEST_QUICK_STOP = 3.0
 _LONGEST_FREEZE = 60.0
 
 
 class Service:
-    """TERM asks the process to finish what it has begun, and QUIT to stop at once."""
+    """One such process. TERM asks it to finish what it has begun, and QUIT to stop at once."""
 
-    def __init__(
-        self,
-        definition: dict[str, Any],
-        runtime: Runtime,
-        spec: Spec,
-        children: Children,
-        log_file: LogFile,
-    ) -> None:
-        self.definition = definition
-        self._runtime = runtime
-        self._spec = spec
-        self._log_file = log_file
+    def __init__(self, definition: dict[str, Any], host: Host) -> None:
+        self._definition = definition
+        self._host = host
         self._stop_signal: int | None = None
-        self.child = SupervisedChild(children, _LONGEST_FREEZE)
+        self._child = SupervisedChild(host.children, _LONGEST_FREEZE)
 
     @property
     def has_stopped(self) -> bool:
-        return self._stop_signal is not None and self.child.process is None
+        return self._stop_signal is not None and self._child.process is None
 
     def step(self, now: float) -> float:
-        name, child = self.definition["name"], self.child
+        """Do what is due, and return when to call this again."""
+        name, child = self._definition["name"], self._child
         if (ended := child.collect(now)) and ended.exit_code and self._stop_signal is None:
             how = describe_exit(ended.exit_code)
             log.error("The %s (pid %d) %s%s", name, ended.pid, how, ended.crash_output())
@@ -56,22 +46,24 @@ class Service:
                 log.error("The %s cannot be forked: %s", name, error)
         return child.not_before
 
-    def close(self, now: float, *, hurry: bool) -> None:
-        self._stop_signal = signal.SIGQUIT if hurry else self._stop_signal or signal.SIGTERM
-        self.child.stop(now + (_HURRIED if hurry else _LONGEST_DRAIN), self._stop_signal)
+    def close(self, now: float, *, stop_now: bool = False) -> None:
+        self._stop_signal = signal.SIGQUIT if stop_now else self._stop_signal or signal.SIGTERM
+        seconds = _LONGEST_QUICK_STOP if stop_now else _LONGEST_DRAIN
+        self._child.stop(now + seconds, self._stop_signal)
 
     def describe(self) -> dict[str, Any]:
         """For `status`."""
-        process = self.child.process
-        state = "running" if self.child.is_ready else "starting"
+        process = self._child.process
+        state = "running" if self._child.is_ready else "starting"
         return {
-            "name": self.definition["name"],
+            "name": self._definition["name"],
             "pid": process and process.pid,
             "state": state if self._stop_signal is None else "stopping",
         }
 
-    def _main(self, link: ControlSocket) -> None:
-        os.environ[context.RUNTIME_VARIABLE] = self._runtime.path
-        entry = discovery.resolve(self.definition["entry"])
-        temp_dir = os.path.dirname(self._runtime.path)
-        entry(self.definition["argument"], self._spec, temp_dir, self._log_file, link)
+    def _main(self, control: ControlSocket) -> None:
+        host = self._host
+        os.environ[context.RUNTIME_VARIABLE] = host.runtime.path
+        entry = discovery.resolve(self._definition["entry"])
+        temp_dir = os.path.dirname(host.runtime.path)
+        entry(self._definition["argument"], host.spec, temp_dir, host.log_file, control)

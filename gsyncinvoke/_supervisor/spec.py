@@ -5,18 +5,23 @@ import os
 import sys
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core import discovery
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from .._core.version import VERSION
-from .._os.log import LogTarget
+from .._os.log import LogFile, LogTarget
 from .._protocol.runtime import Runtime
+
+if TYPE_CHECKING:
+    from .._os.children import Children
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The pools and services that a generation runs."""
+
     pools: list[Settings]
     # Each has a name, an entry and that entry's argument.
     services: list[dict[str, Any]] = field(default_factory=list)
@@ -28,6 +33,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Spec:
+    """What a launcher tells a supervisor. It is on the command line, so it holds no secret."""
+
     modules: list[str]
     # As gunicorn was given it, such as "shop:create_app('prod')".
     application: str | None = None
@@ -60,6 +67,16 @@ class Spec:
             )
         pool = data["private_pool"] and Settings(**data["private_pool"])
         return cls(**{**data, "log": LogTarget(**data["log"]), "private_pool": pool})
+
+
+@dataclass(frozen=True)
+class Host:
+    """What every part of a running supervisor shares."""
+
+    spec: Spec
+    runtime: Runtime
+    children: "Children"
+    log_file: LogFile
 
 
 def write_factory(runtime: Runtime, factory: str, argument: Any) -> None:
