@@ -116,3 +116,51 @@ def test_ctrl_z_never_leaves_sqlite_locked(make_shop, sandbox):
         wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         shop.submit()
         process.signal(signal.SIGCONT)
+
+
+EDITED = """
+from jobs import Count, tasks, tools
+
+@tasks.register
+class Edited(Count):
+    def do(self, item):
+        tools.note("done", f"{self.id} %d")
+"""
+
+
+def test_work_reloads_on_hup_and_keeps_the_old_code_if_the_new_is_broken(make_shop, sandbox, gate):
+    shop = make_shop()
+    sandbox.env.update(GSYNCINVOKE_APP="edited", PYTHONDONTWRITEBYTECODE="1")
+    sandbox.write("edited.py", EDITED % 1)
+    process = shop.dispatcher()
+    running = shop.submit(n=3, wait=[1])
+    gate.wait_for()
+
+    sandbox.write("edited.py", "raise RuntimeError('a bad deploy')")
+    process.signal(signal.SIGHUP)
+    process.wait_for_output("The reload failed")
+    process.wait_for_output("a bad deploy")
+    assert process.output.count("The dispatcher is stopping") == 0
+
+    sandbox.write("edited.py", EDITED % 2)
+    process.signal(signal.SIGHUP)
+    process.wait_for_output("The dispatcher is stopping")
+    edited = int(shop.cli("submit", "Edited", "--param", "n=1").stdout)
+    shop.wait_for(edited)
+    assert shop.runs(edited) == {2: 1}
+    gate.open()
+    shop.assert_each_ran_once(running, 3)
+    wait_until(lambda: len(sandbox.processes("gsyncinvoke: dispatcher")) == 1)
+    assert process.stop() == 0
+
+
+def test_term_ends_a_reload_that_hangs(make_shop, sandbox, gate):
+    shop = make_shop()
+    sandbox.env["GSYNCINVOKE_APP"] = "edited"
+    sandbox.write("edited.py", "from jobs import tasks")
+    process = shop.dispatcher()
+    sandbox.write("edited.py", "import tools\ntools.wait_at('gate')")
+    process.signal(signal.SIGHUP)
+    gate.wait_for()
+    assert process.stop() == 0
+    sandbox.wait_until_clean()

@@ -14,9 +14,10 @@ import click
 
 from ..._core import discovery
 from ..._core.context import RUNTIME_VARIABLE
+from ..._core.errors import ConfigError, Error
 from ..._core.text import printable, printable_lines
 from ..._launcher.serving import serve
-from ..._os.log import LogFile, LogTarget
+from ..._os.log import LogFile, LogTarget, log
 from .progress import Show, show_progress
 from .queues import Application
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from ...tasks import TaskInfo
 
 _WATCH_INTERVAL = 0.2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DRAINING = "Letting the running items finish. Ctrl-C stops them."
 
 task_id = click.argument("task_id", metavar="ID", type=int)
@@ -84,7 +84,9 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
             generation = stack.enter_context(serve(spec, temp_dir)).current
             assert generation is not None
             os.environ[RUNTIME_VARIABLE] = generation.runtime.path
-        _on_stop(runner.drain, runner.stop_now)
+        # nohup asks for HUP to be ignored.
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        _on_stop(runner.drain, runner.stop_now, *hangup)
         signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
         runner.run(new_holder())
@@ -98,19 +100,38 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
 def work(app: Application, temp_dir: str | None) -> None:
     """Run a dispatcher, without a web server.
 
-    TERM or Ctrl-C lets the running items finish, and hands their tasks back.
+    HUP loads the code again. TERM or Ctrl-C lets the running items finish, and hands their tasks
+    back.
     """
+    # Lists, not events: a signal handler must take no lock.
+    reloading: list[bool] = []
+    stopping: list[bool] = []
+    signal.signal(signal.SIGHUP, lambda *_: reloading.append(True))
     for admin in app.admins:
         admin.check_settings()
-    stopping: list[bool] = []
+    LogFile(app.spec.log).install()
+
+    def during_reload() -> None:
+        if stopping:
+            raise ConfigError("The command is stopping.")
+        generations.ensure_supervisor()
+
     with serve(app.spec, temp_dir, longest_stop=math.inf) as generations:
         _on_stop(lambda: stopping.append(True), generations.stop_now)
         while not stopping:
+            if reloading:
+                reloading.clear()
+                log.info("Reloading")
+                try:
+                    spec = replace(app.spec, started=time.monotonic())
+                    generations.start_next(spec, temp_dir, meanwhile=during_reload)
+                except (Error, OSError) as error:
+                    log.error("The reload failed, so the old code stays. %s", error)
             time.sleep(_WATCH_INTERVAL)
             generations.ensure_supervisor()
 
 
-def _on_stop(drain: Callable[[], None], stop_now: Callable[[], None]) -> None:
+def _on_stop(drain: Callable[[], None], stop_now: Callable[[], None], *also: int) -> None:
     """The first signal lets the running items finish. A Ctrl-C after that stops them."""
 
     def first(number: int, _: object) -> None:
@@ -119,10 +140,8 @@ def _on_stop(drain: Callable[[], None], stop_now: Callable[[], None]) -> None:
             os.write(2, f"\n{_DRAINING}\n".encode())
         drain()
 
-    for number in _STOP_SIGNALS:
-        # nohup has asked for HUP to be ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, first)
+    for number in (signal.SIGINT, signal.SIGTERM, *also):
+        signal.signal(number, first)
 
 
 def _title(info: "TaskInfo") -> str:
