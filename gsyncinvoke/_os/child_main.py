@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 from .._core.errors import Error
@@ -21,10 +21,9 @@ from .control_socket import ControlSocket
 DUMP_SIGNAL = signal.SIGUSR2
 # systemd sends these to every process of a service. Ours stop when the server has no more use for
 # them, and not before.
-_SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
+SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-# A caller may be waiting to hear that this process has failed.
-_LONGEST_FAILED_EXIT = 0.25
+_LONGEST_FAILED_EXIT = 1.0
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -37,7 +36,7 @@ def set_title(title: str) -> None:
 
 
 def ignore_service_signals() -> None:
-    for number in (*_SERVICE_SIGNALS, DUMP_SIGNAL):
+    for number in (*SERVICE_SIGNALS, DUMP_SIGNAL):
         # Not SIG_IGN, which the programs that a driver runs would inherit.
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
@@ -52,31 +51,45 @@ def close_all_but(keep: Iterable[int]) -> None:
     os.closerange(low, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 2**20))
 
 
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """For a fork: the child unblocks them when it has its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def shed_parent(keep: Iterable[int]) -> None:
+    """Give up the parent's signal handlers, and all of its descriptors but `keep`."""
+    # The parent's objects must never be collected here: their descriptors are closed.
+    gc.freeze()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    ignore_service_signals()
+    close_all_but(keep)
+    os.register_at_fork(after_in_child=_restore_signals)
+    # The first to be registered runs last.
+    atexit.register(flush_files)
+
+
 def run_child(
     title: str,
     main: Callable[[ControlSocket], None],
     control: ControlSocket,
-    parent_death_pipe: int,
-    log: int,
+    prepare: Callable[[], None],
 ) -> NoReturn:
     code, returned = 1, False
     try:
         os.setsid()
-        # The parent's objects must never be collected here: their descriptors are closed.
-        gc.freeze()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        ignore_service_signals()
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        close_all_but((control.fd, parent_death_pipe, log))
-        if parent_death_pipe >= 0:
-            _die_with_parent(parent_death_pipe)
+        prepare()
+        if control.parent_death_pipe >= 0:
+            _die_with_parent(control.parent_death_pipe)
         set_title(title)
         faulthandler.enable(control.fd)
         faulthandler.register(DUMP_SIGNAL, control.fd)
-        os.register_at_fork(after_in_child=_restore_signals)
-        # The first to be registered runs last.
-        atexit.register(flush_files)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         main(control)
         code, returned = 0, True
         control.send("exiting")
@@ -89,14 +102,18 @@ def run_child(
             control.send("failed", explain(error))
     finally:
         try:
-            if not returned:
-                native.start_new_thread(_exit_after, (_LONGEST_FAILED_EXIT, code))
-            _exit_as_python_does(code & 0xFF)
+            # Now as well as at the end, in case the exit hangs and this process is killed.
+            flush_files()
+            if returned:
+                _exit_as_python_does()
+            # A caller may be waiting to hear of the failure, so no thread is waited for.
+            native.start_new_thread(_exit_after, (_LONGEST_FAILED_EXIT, code))
+            atexit._run_exitfuncs()
         finally:
             os._exit(code & 0xFF)
 
 
-def _exit_as_python_does(code: int) -> None:
+def _exit_as_python_does() -> None:
     """Join threads, run atexit and finalize objects.
 
     SystemExit would do the same, but it would first unwind the parent's frames. Those must stay:
@@ -104,9 +121,7 @@ def _exit_as_python_does(code: int) -> None:
     """
     import ctypes
 
-    # Also now, in case a thread never ends and this process is killed.
-    flush_files()
-    ctypes.pythonapi.Py_Exit(code)
+    ctypes.pythonapi.Py_Exit(0)
 
 
 def _exit_after(seconds: float, code: int) -> None:
@@ -163,6 +178,6 @@ def _kill_group_when_closed(parent_death_pipe: int) -> None:
 
 def _restore_signals() -> None:
     """For a process that a driver forks, which `terminate()` must be able to end."""
-    for number in _SERVICE_SIGNALS:
+    for number in SERVICE_SIGNALS:
         with contextlib.suppress(ValueError):
             signal.signal(number, signal.SIG_DFL)

@@ -17,6 +17,10 @@ _LONGEST_STACK = 1.0
 # A stack ends with the main thread's first frame, unless it is in a greenlet or 100 frames deep.
 _FIRST_FRAME = 'File "<string>", line 1 in <module>'
 
+# Makes a process that holds these two descriptors, a control socket and a parent-death pipe, and
+# returns its pid.
+Launch = Callable[[int, int], int]
+
 
 class Child:
     """One forked process, as its parent sees it."""
@@ -91,30 +95,35 @@ class Children:
     def fork(
         self, title: str, main: Callable[[ControlSocket], None], *, tethered: bool = True
     ) -> Child:
-        """A tethered child is killed when this process dies. Any other sees its control close."""
+        return self.start(title, self.forker(title, main, dies_with_parent=tethered))
+
+    def forker(
+        self, title: str, main: Callable[[ControlSocket], None], *, dies_with_parent: bool = True
+    ) -> Launch:
+        """A child that does not die with this process sees its control socket close instead."""
+
+        def launch(control: int, parent_death_pipe: int) -> int:
+            with child_main.signals_blocked():
+                if (pid := os.fork()) == 0:
+                    ends = ControlSocket(control, parent_death_pipe if dies_with_parent else -1)
+                    keep = (ends.fd, ends.parent_death_pipe, self._log_fd)
+                    child_main.run_child(title, main, ends, lambda: child_main.shed_parent(keep))
+            return pid
+
+        return launch
+
+    def start(self, title: str, launch: Launch) -> Child:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            ends = [sock.detach() for sock in _socket.socketpair()]
-            ours.callback(os.close, control := ends[0])
-            theirs.callback(os.close, ends[1])
+            control, their_control = (sock.detach() for sock in _socket.socketpair())
+            ours.callback(os.close, control)
+            theirs.callback(os.close, their_control)
             their_pipe, parent_death_pipe = os.pipe()
             ours.callback(os.close, parent_death_pipe)
             theirs.callback(os.close, their_pipe)
-            # Held back until the child has its handlers.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            if (pid := os.fork()) == 0:
-                child_main.run_child(
-                    title,
-                    main,
-                    ControlSocket(ends[1]),
-                    their_pipe if tethered else -1,
-                    self._log_fd,
-                )
+            child = Child(launch(their_control, their_pipe), control, parent_death_pipe, title)
             ours.pop_all()
         os.set_blocking(control, False)
-        child = self._by_control[control] = self.adopt(
-            Child(pid, control, parent_death_pipe, title)
-        )
+        self._by_control[control] = self.adopt(child)
         self._poller.register(control, POLLIN)
         return child
 

@@ -17,8 +17,9 @@ _LONGEST_TRACE = 2**16
 class ControlSocket:
     """The child's end."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, parent_death_pipe: int = -1) -> None:
         self.fd = fd
+        self.parent_death_pipe = parent_death_pipe
 
     def send(self, kind: str, value: Any = True) -> None:
         data = _MARK + json.dumps([kind, value]).encode() + b"\n"
@@ -31,8 +32,11 @@ class ControlSocket:
             *more,
             *(getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]),
         ]
-        installed = (os.path.dirname(os.__file__), f"{sys.prefix}/lib")
-        self.send("files", [f for f in files if isinstance(f, str) and not f.startswith(installed)])
+        self.send("files", [f for f in files if isinstance(f, str) and not is_installed(f)])
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith((os.path.dirname(os.__file__), f"{sys.prefix}/lib"))
 
 
 class Inbox:

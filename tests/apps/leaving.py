@@ -58,6 +58,7 @@ class Leaving(Driver):
         self.text.write("text")
         threading.Thread(target=never_ends).start()
         if then_exit:
+            atexit.register(tools.note, "exit", "atexit")
             sys.exit(4)
         return os.getpid()
 

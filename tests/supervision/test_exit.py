@@ -35,3 +35,4 @@ def test_a_call_that_exits_is_not_held_up_by_a_thread(serve, sandbox):
     with pytest.raises(WorkerLost, match="code 4"):
         serve("leaving").invoke(1000).leave_an_endless_thread(then_exit=True)
     assert lines(sandbox.path / "text") == ["text"]
+    assert lines(sandbox.path / "exit") == ["atexit"]
