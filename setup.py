@@ -6,9 +6,10 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'"(.+)"', (HERE / "gsyncinvoke/_core/version.py").read_text())[0]
 
-TASKS = ["SQLAlchemy>=2.0.16"]
+TASKS = ["cronsim>=2.6", "SQLAlchemy>=2.0.16", "tzdata"]
+WEB = ["Jinja2>=3.1", "Werkzeug>=3.0"]
 METRICS = ["prometheus_client>=0.17"]
-EXAMPLE = ["Flask>=3.0", *TASKS, *METRICS]
+EXAMPLE = ["Flask>=3.0", *TASKS, *METRICS, *WEB]
 
 setup(
     name="gsyncinvoke",
@@ -18,7 +19,7 @@ setup(
     long_description_content_type="text/x-rst",
     python_requires=">=3.10",
     packages=find_packages(include=["gsyncinvoke", "gsyncinvoke.*"]),
-    package_data={"gsyncinvoke": ["py.typed"]},
+    package_data={"gsyncinvoke": ["py.typed"], "gsyncinvoke.web": ["templates/*", "static/*"]},
     install_requires=[
         "click>=8.1",
         "cloudpickle>=3.0",
@@ -27,16 +28,19 @@ setup(
         "gunicorn[gevent]>=23.0",
         "psutil>=5.9",
         "rich>=13.0",
-        "setproctitle>=1.3.3",
+        # On macOS it crashes around a fork.
+        'setproctitle>=1.3.3; sys_platform != "darwin"',
         "tblib>=3.0",
     ],
     extras_require={
         "tasks": TASKS,
         "metrics": METRICS,
+        "web": WEB,
         "example": EXAMPLE,
         "test": [
             *EXAMPLE,
             "alembic",
+            "axe-playwright-python",
             "build",
             "Django",
             "fastapi",
@@ -64,7 +68,19 @@ setup(
             "types-psutil",
             "uvicorn-worker",
         ],
-        "bench": [*EXAMPLE, "gipc", "gunicorn>=25", "huey", "matplotlib", "numpy", "Pebble"],
+        "bench": [
+            *EXAMPLE,
+            "gipc",
+            "gunicorn>=25",
+            "huey",
+            "matplotlib",
+            "numpy",
+            "Pebble",
+            "procrastinate",
+            "psycogreen",
+            "psycopg[binary,pool]",
+            "psycopg2-binary",
+        ],
     },
     entry_points={"console_scripts": ["gsyncinvoke = gsyncinvoke._cli:main"]},
     classifiers=[

@@ -16,10 +16,11 @@ from ._core.errors import (
     Status,
     WorkerLost,
 )
+from ._core.integration import Integration
 from ._core.version import VERSION
+from ._core.worker_info import WorkerInfo
 from ._launcher.gunicorn import attach
 from ._launcher.serving import serving
-from ._protocol.report import WorkerInfo
 
 __version__ = VERSION
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ConfigError",
     "Driver",
     "Error",
+    "Integration",
     "InvokeError",
     "InvokeTimeout",
     "MessageTooLarge",

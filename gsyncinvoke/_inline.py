@@ -1,105 +1,153 @@
 """Calls that run in the caller's own process, for tests."""
 
+import math
 import os
 import pickle
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from contextvars import Context, ContextVar
+from dataclasses import replace
+from typing import Any
 
-from ._caller.invoker import Message, calls_own_pool
-from ._caller.stream import open_stream
+from ._caller.call import ANSWERED, HELD, Call
+from ._caller.invoker import calls_own_pool
+from ._caller.transport import Reply
+from ._caller.waiters import Steps
+from ._core import integration
+from ._core.deadline import Deadline
 from ._core.discovery import PoolDefinition, resolve
-from ._core.driver import Worker
-from ._core.settings import Settings
+from ._core.driver import Driver, Worker
+from ._core.worker_info import WorkerInfo
 from ._protocol import codec, remote_errors
-from ._protocol.report import WorkerInfo
-from ._worker.alarm import NoAlarm
-from ._worker.call_runner import CallRunner, Steps, advance
+from ._protocol.codec import Payload
+from ._protocol.frames import ABORT, FAILURE, VALUE
+from ._worker import methods
+from ._worker.call_runner import CallRunner
 
-T = TypeVar("T")
+# The pools whose drivers the running code is inside.
+_inside: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
 
-_running: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
+
+class _Worker:
+    """A driver that stands in for a worker process."""
+
+    def __init__(
+        self, definition: PoolDefinition, index: int, inside: tuple["Inline", ...]
+    ) -> None:
+        self.is_busy = False
+        self.deadline = Deadline()
+        self._arguments = definition, Worker(index, os.getpid()), self.deadline
+        self._inside = inside
+        self.build()
+
+    def build(self) -> None:
+        # As in a real worker, none of the caller's context variables, such as flask.request.
+        context = Context()
+        context.run(_inside.set, self._inside)
+        integration.prepare(self._arguments[0].integrations, inline=True)
+        self.runner = CallRunner(*self._arguments, context, _is_method_or_mock)
 
 
 class Inline:
-    """A driver serves one call at a time here too, so overlapping calls each get their own."""
+    """The transport of `inline`. Calls that overlap each get a driver of their own."""
 
-    def __init__(self, definition: PoolDefinition) -> None:
+    def __init__(self, definition: PoolDefinition, driver: Driver | None) -> None:
+        self.is_closed = False
         self._definition = definition
         self._limit = definition.settings.max_message_size
-        self._engines: list[CallRunner] = []
-        self._idle = [self._start()]
+        self._driver = driver
+        self._workers: list[_Worker] = []
+        self._held: dict[Call, _Worker] = {}
+        self._add_worker()
 
-    def call(self, settings: Settings, message: Message, timeout: float, arrival: float) -> Any:
-        action, target, args, kwargs = message
-        if self in _running.get():
+    def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+        yield from ()
+        message = self._load(call.payload, call.action, is_result=False)
+        if self in _inside.get():
+            _, target, args, kwargs, _ = message
             if target is None:
-                raise calls_own_pool(settings.name)
-            return (resolve(target) if isinstance(target, str) else target)(*args, **kwargs)
-        message = _copy(codec.encode_call(message, self._limit), "An argument of the call")
-        engine = self._idle.pop() if self._idle else self._start()
-        engine.alarm.set(arrival + timeout)
-        run = _Run(self, engine, action, engine.perform(*message))
-        is_stream = False
-        try:
-            is_stream, value = run.step()
-            return open_stream(run) if is_stream else value
-        finally:
-            if not is_stream:
-                run.close()
+                raise calls_own_pool(call.pool)
+            function = resolve(target) if isinstance(target, str) else target
+            return VALUE, function(*args, **kwargs)
+        idle = (each for each in self._workers if not each.is_busy)
+        worker = next(idle, None) if call.slot is None else self._workers[call.slot]
+        worker = worker or self._add_worker()
+        worker.is_busy = True
+        worker.deadline.set(call.deadline)
+        call.deadline = math.inf
+        self._held[call] = worker
+        return self._step(call, worker.runner.start, message, 0.0)
+
+    def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
+        replies = []
+        idle: list[int | None] = [n for n, each in enumerate(self._workers) if not each.is_busy]
+        for slot in idle or [None]:
+            copy = call.copy_for(slot)
+            replies.append((yield from self.perform(copy, None)))
+            self.abandon(copy)
+        return replies
+
+    def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]:
+        yield from ()
+        call.action = action
+        value = self._load(payload, action, is_result=False) if payload[1] else None
+        return self._step(call, self._held[call].runner.resume, kind, value)
+
+    def abandon(self, call: Call) -> None:
+        if call in self._held:
+            self._step(call, self._held[call].runner.resume, ABORT, None)
+        call.close()
 
     def worker_info(self) -> list[WorkerInfo]:
+        idle = WorkerInfo(0, os.getpid(), True, "idle", None, None, 0, 0, 0, 0, 0)
+        busy = replace(idle, is_available=False, state="busy")
         return [
-            WorkerInfo(
-                index, os.getpid(), idle, "idle" if idle else "busy", None, None, 0, 0, 0, 0, 0
-            )
-            for index, idle in enumerate(engine in self._idle for engine in self._engines)
+            replace(busy if worker.is_busy else idle, index=index)
+            for index, worker in enumerate(self._workers)
         ]
 
     def close(self) -> None:
-        while self._engines:
-            self._engines.pop().driver.on_worker_stop()
+        self.is_closed = True
+        for call in list(self._held):
+            self.abandon(call)
+        while self._workers:
+            self._workers.pop().runner.stop()
 
-    def _start(self) -> CallRunner:
-        worker = Worker(len(self._engines), os.getpid())
-        self._engines.append(engine := CallRunner(self._definition.factory, worker, NoAlarm()))
-        return engine
+    def _add_worker(self) -> _Worker:
+        definition = self._definition
+        if (driver := self._driver) is not None:
+            definition = replace(definition, factory=lambda: driver)
+        worker = _Worker(definition, len(self._workers), (*_inside.get(), self))
+        self._workers.append(worker)
+        return worker
 
-    def inside(self, fn: Callable[..., T], *args: Any) -> T:
-        token = _running.set((*_running.get(), self))
+    def _step(self, call: Call, step: Any, *args: Any) -> Reply:
+        worker = self._held[call]
+        runner = worker.runner
         try:
-            return fn(*args)
+            kind, value = step(*args)
         finally:
-            _running.reset(token)
+            call.stage = HELD if runner.is_pinned else ANSWERED
+            if not runner.is_pinned:
+                del self._held[call]
+                if runner.needs_rebuild:
+                    runner.stop()
+                    worker.build()
+                worker.is_busy = False
+        if kind != FAILURE:
+            payload = codec.encode_result(value, self._limit, call.action)
+            return kind, self._load(payload, call.action, is_result=True)
+        if not isinstance(value, Exception):
+            raise value  # Such as pytest's own, or Ctrl-C at a breakpoint.
+        payload = remote_errors.encode(value, self._limit, may_have_run=runner.has_started)
+        return kind, remote_errors.decode(self._load(payload, call.action, is_result=True))
 
-
-class _Run:
-    def __init__(self, inline: Inline, engine: CallRunner, action: str, steps: Steps) -> None:
-        self._inline = inline
-        self._engine = engine
-        self._action = action
-        self._steps = steps
-
-    def step(self) -> tuple[bool, Any]:
-        limit, failure = self._inline._limit, None
+    def _load(self, payload: Payload, action: str, *, is_result: bool) -> Any:
         try:
-            more, value = self._inline.inside(advance, self._steps)
-        except Exception as error:
-            failure = remote_errors.pack(error, limit)
-        if failure is not None:
-            raise remote_errors.unpack(failure)
-        payload = codec.encode_result(value, limit, self._action)
-        return more, _copy(payload, f"The result of {self._action!r}")
-
-    def close(self) -> None:
-        try:
-            self._inline.inside(self._steps.close)
-        finally:
-            self._inline._idle.append(self._engine)
+            return pickle.loads(b"".join(payload[0]))
+        except codec.PICKLE_ERRORS as error:
+            raise codec.unreadable(action, error, is_result=is_result) from error
 
 
-def _copy(payload: codec.Payload, what: str) -> Any:
-    try:
-        return pickle.loads(b"".join(payload[0]))
-    except Exception as error:
-        raise codec.unreadable(what, error) from error
+def _is_method_or_mock(member: object) -> bool:
+    return methods.is_method(member) or (
+        callable(member) and type(member).__module__ == "unittest.mock"
+    )

@@ -18,9 +18,9 @@ except ModuleNotFoundError as _error:
 
     raise missing_extra("metrics", "prometheus_client") from _error
 
-from ._caller.invoker import SyncInvoker
+from ._caller.invoker import SyncInvoker, client_of, definition_of
 from ._core.errors import ConfigError, PoolUnavailable
-from ._protocol.report import count_waiting, read_workers
+from ._protocol.report import count_waiting, read_histograms, read_workers
 from ._protocol.table import BUCKETS
 
 __all__ = ["PoolCollector"]
@@ -56,9 +56,9 @@ class PoolCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         up, calls, wait, run, live, busy, waiting, restarts = families = _make_families()
         for invoker in self._invokers:
-            pool = [invoker._settings.name]
+            pool = [definition_of(invoker).settings.name]
             try:
-                table = invoker._client().table
+                table = client_of(invoker).table
             except PoolUnavailable:
                 up.add_metric(pool, 0)
                 continue
@@ -78,7 +78,7 @@ class PoolCollector(Collector):
                 calls.add_metric([*pool, outcome], sum(counts))
             bounds = [*map(str, BUCKETS), "+Inf"]
             for histogram, bins, seconds in zip(
-                (wait, run), table.histograms(), (table.wait_sum, table.run_sum), strict=True
+                (wait, run), read_histograms(table), (table.wait_sum, table.run_sum), strict=True
             ):
                 buckets = list(zip(bounds, accumulate(bins), strict=True))
                 histogram.add_metric(pool, buckets, sum(seconds))

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ._caller.invoker import SyncInvoker
+from ._caller.invoker import SyncInvoker, definition_of, redirected
+from ._core.driver import Driver
 from ._core.errors import ConfigError
 from ._inline import Inline
 
@@ -12,18 +13,16 @@ __all__ = ["inline"]
 
 
 @contextlib.contextmanager
-def inline(invoker: SyncInvoker[Any]) -> Iterator[None]:
+def inline(invoker: SyncInvoker[Any], *, driver: Driver | None = None) -> Iterator[None]:
     """Run the pool's calls in this process, through the same hooks and the same pickling.
 
-    Mocks and breakpoints work. No deadline is enforced.
+    Mocks and breakpoints work. No deadline is enforced. With `driver`, that instance serves the
+    calls.
     """
     if not isinstance(invoker, SyncInvoker):
         raise ConfigError(f"inline() got {invoker!r}. Pass the SyncInvoker itself: inline(sync).")
-    transport = Inline(invoker._definition)
-    outer = invoker._transport if isinstance(invoker._transport, Inline) else None
-    invoker._transport = transport
-    try:
+    if not isinstance(driver, (Driver, type(None))):
+        raise ConfigError(f"driver is {driver!r}. Pass an instance of a subclass of Driver.")
+    transport = Inline(definition_of(invoker), driver)
+    with contextlib.closing(transport), redirected(invoker, transport):
         yield
-    finally:
-        invoker._transport = outer
-        transport.close()

@@ -12,7 +12,7 @@ from harness import Gate, Sandbox, wait_until
 from hypothesis import settings
 
 import gsyncinvoke
-from gsyncinvoke._caller import client
+from gsyncinvoke._caller import call
 
 pytest_plugins = ["databases", "tasking"]
 
@@ -82,7 +82,7 @@ def prelude(sandbox, monkeypatch):
 @pytest.fixture
 def wide_margin(monkeypatch):
     """For tests of the worker's own answer to a timeout, which a busy machine would make late."""
-    monkeypatch.setattr(client, "MARGIN", client.MARGIN * 1000)
+    monkeypatch.setattr(call, "MARGIN", call.MARGIN * 1000)
 
 
 def _is_full(sandbox):

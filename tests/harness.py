@@ -59,6 +59,17 @@ def title(process):
         return ""
 
 
+def shared_buffers(pid):
+    """The bytes that each of a process's buffers for large messages holds."""
+    sizes = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:gsyncinvoke" in os.readlink(path):
+                found = path.stat()
+                sizes[found.st_ino] = found.st_size
+    return list(sizes.values())
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         return sock.getsockname()[1]

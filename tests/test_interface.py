@@ -29,6 +29,7 @@ TREE = {
 def test_the_public_names():
     others = [
         "Driver",
+        "Integration",
         "Request",
         "Status",
         "SyncInvoker",
@@ -58,6 +59,12 @@ def test_the_defaults():
         "max_waiting": None,
         "max_calls": None,
         "max_memory": None,
+        "integrations": (),
+        "reset_on": (),
+        "cancel_abandoned": False,
+        "preload": False,
+        "max_workers": None,
+        "idle_timeout": 60.0,
     }
     assert defaults(SyncInvoker.invoke) == {"timeout": 15.0}
     assert defaults(gsyncinvoke.attach) == {"temp_dir": None, "run_tasks": True}
@@ -76,6 +83,11 @@ def test_the_defaults():
         ("max_waiting", [-1]),
         ("max_calls", [0]),
         ("max_memory", ["1G"]),
+        ("reset_on", ["OSError", OSError(), [int], None]),
+        ("cancel_abandoned", ["yes", 1]),
+        ("preload", [None]),
+        ("max_workers", [2, 257]),
+        ("idle_timeout", [0]),
     ],
 )
 def test_a_bad_setting_is_named(name, values):

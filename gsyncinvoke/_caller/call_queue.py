@@ -1,7 +1,7 @@
 """Getting a call to a worker: at once if one is free, otherwise in order of arrival.
 
-Whoever finds a free row sends the oldest waiting call on its caller's behalf. Claiming and sending
-are then one step that never yields, so a cancelled caller is either still in line or already sent.
+Whoever finds a free slot sends the oldest waiting call on its caller's behalf. Claiming and
+sending never yield, so a cancelled caller's call is either still in the queue or already sent.
 """
 
 from collections import OrderedDict
@@ -10,50 +10,54 @@ from time import monotonic
 from typing import Any
 
 from .._core import context
-from .._core.errors import PoolBusy, PoolUnavailable
+from .._core.errors import InvokeError, PoolBusy, PoolUnavailable
 from .._os import native
-from .._protocol import frames
-from .._protocol.runtime import Runtime
+from .._protocol import codec, slots
+from .._protocol.frames import INLINE_LIMIT
+from .._protocol.runtime import Runtime, drain
 from .._protocol.table import Table
 from .call import Call
 from .caller_entry import CallerEntry
 from .connections import Connections, unreachable
-from .dice import Dice
+from .sender import Sender
 from .shedding import RunTimes
+from .waiters import Listening
 
 # The slow timer, which runs only while callers wait.
-_TICK = 0.1
+_TICK_INTERVAL = 0.1
 # Arrivals this close count as simultaneous, which saves waking another process for each call.
 _TIE = 0.001
-# How slowly, in bytes a second, a large call may be copied before its claim counts as stalled.
-_SLOWEST_COPY = 20e6
 
 
 class CallQueue:
+    """One process's calls that wait for any worker of one pool."""
+
     def __init__(self, binding: context.Binding, name: str, number: int, table: Table) -> None:
         self._binding = binding
         self._name = name
         self._runtime = Runtime(binding.directory)
-        self._table = table
-        self._seat = CallerEntry(self._runtime, number, table)
-        self.connections = Connections(self._runtime, number)
+        self.table = table
+        self.directory = binding.directory
+        self.entry = CallerEntry(self._runtime, number, table)
+        self.connections = Connections(self._runtime, number, table)
+        self.sender = Sender(table, self.entry, self.connections, binding.directory)
         self.run_times = RunTimes()
         self.calls: OrderedDict[Call, None] = OrderedDict()
         # Held only for steps that never yield or wait, so greenlets never contend for it.
-        self._mutex = native.RLock()
-        self._dice = Dice()
-        self._listeners: dict[Any, Callable[[], None] | None] = {}
+        self.mutex = native.RLock()
+        # By event loop: what watches the wakeup socket and runs the slow timer there.
+        self._listening: dict[Any, Listening] = {}
         self._idle_at_tick: set[tuple[int, int]] = set()
         self._last_tick = 0.0
-        self.closed = False
+        self.is_closed = False
 
     def enter(self, call: Call, max_waiting: int | None, *, again: bool = False) -> None:
-        """Send or refuse `call`, or put it in line: first, if it was turned away unstarted."""
-        with self._mutex:
-            if self.closed:
-                raise self._stopped()
+        """Send or refuse `call`, or queue it: first, if it was turned away unstarted."""
+        with self.mutex:
+            if self.is_closed:
+                return call.refused(self.stopped())
             calls = self.calls
-            if not calls and not self._table.anyone_waiting() and self._send(call):
+            if not calls and not self.table.anyone_waiting() and self.sender.send(call):
                 return
             calls[call] = None
             if again:
@@ -69,188 +73,182 @@ class CallQueue:
                 return
             if not again and max_waiting is not None and len(calls) > max_waiting:
                 self._refuse(call, self.busy(f"max_waiting is {max_waiting}, and it is reached"))
-                self._publish()
-            elif call.sleeper.hub not in self._listeners:
+                return self._publish()
+            if call.payload[1] > INLINE_LIMIT:
+                call.payload = codec.copy_pieces(call.payload)
+            if call.waiter.loop not in self._listening:
                 self._listen(call)
 
     def leave(self, call: Call) -> None:
         """After this, nobody will send `call`. It may have been sent already."""
-        with self._mutex:
+        with self.mutex:
             if call in self.calls:
                 del self.calls[call]
                 self._advance()
 
     def advance(self) -> None:
-        with self._mutex:
+        with self.mutex:
             self._advance()
 
     def busy(self, reason: str) -> PoolBusy:
         remedy = "If this is common, add workers; `gsyncinvoke status` shows what they are doing."
-        if not self._table.has_live_worker():
+        if not self.table.has_live_worker():
             remedy = "It has no live worker just now; the server's error log says why."
-        with self._mutex:
-            if not self.closed:
-                self._table.refused[self._seat.index] += 1
+        with self.mutex:
+            if not self.is_closed:
+                slots.count_refusal(self.table, self.entry.index)
         return PoolBusy(
             f"Pool {self._name!r} is busy: {reason}. The call never started, so it is safe to "
             f"retry. {remedy}"
         )
 
+    def no_worker(self, call: Call) -> PoolBusy:
+        return self.busy(f"no worker was free in {call.deadline - call.arrival:.3g} s")
+
+    def stopped(self) -> PoolUnavailable:
+        return PoolUnavailable(f"Pool {self._name!r} has stopped. Start its server again.")
+
+    def find_outage(self) -> PoolUnavailable | None:
+        """For callers that wait. Launches a supervisor, if the generation has lost its own."""
+        try:
+            if self._binding.successor is not None and self._binding.successor() is not None:
+                return self.stopped()
+            if not self._runtime.is_supervised():
+                self._runtime.read_manifest()
+                if self._binding.revive is None:
+                    return self.stopped()
+                self._binding.revive()
+        except FileNotFoundError as error:
+            return unreachable(self._name, self.directory, error)
+        except OSError:
+            pass  # Out of descriptors or processes. The next look tries again.
+        return None
+
     def _advance(self) -> None:
-        if self.closed:
+        if self.is_closed:
             return
-        table, calls, seat = self._table, self.calls, self._seat
+        table, calls, entry = self.table, self.calls, self.entry
         backlog = len(calls) > 1
-        while table.find_free() >= 0:
+        while slots.find_free(table) >= 0:
             call = next(iter(calls), None)
             self._publish()
-            first = table.first_in_line()
-            if first >= 0 and first != seat.index:
+            first = table.first_waiting()
+            if first >= 0 and first != entry.index:
                 if call is None or table.oldest[first] < call.arrival - _TIE:
-                    seat.ring(first)
-                    return
+                    return entry.wake_caller(first)
                 backlog = True
             if call is None:
                 return
             left = call.deadline - monotonic()
-            if left <= 0:
+            if call.waiter.is_cancelled():
+                del calls[call]
+            elif left <= 0:
                 self._refuse(call, self.no_worker(call))
-            elif not call.waits_free and self._is_shed(call, left, backlog):
+            elif not call.has_queue_timeout and self._is_shed(call, left, backlog):
                 reason = f"the {left:.3f} s left after waiting are too few for {call.action!r}"
                 self._refuse(call, self.busy(reason))
-            elif self._send(call):
-                del calls[call]
-                call.sleeper.wake(call.connection)
-            else:
+            elif not self._send_first(call):
                 break
         self._publish()
 
-    def no_worker(self, call: Call) -> PoolBusy:
-        return self.busy(f"no worker was free in {call.deadline - call.arrival:.3g} s")
+    def _send_first(self, call: Call) -> bool:
+        try:
+            if not self.sender.send(call):
+                return False
+        except BaseException:
+            # An interrupt, perhaps just after the send: the call must not go out again.
+            self._refuse(call, InvokeError(f"Sending {call.action!r} was interrupted."))
+            raise
+        del self.calls[call]
+        # With a queue_timeout, the time to wake at has changed too.
+        call.waiter.wake(None if call.has_queue_timeout else call.connection)
+        return True
 
     def _is_shed(self, call: Call, left: float, backlog: bool) -> bool:
         return self.run_times.is_hopeless(call.action, call.budget, left) and (
-            backlog or any(seat != self._seat.index for seat in self._table.waiting_seats())
+            backlog or any(entry != self.entry.index for entry in self.table.waiting_entries())
         )
 
     def _refuse(self, call: Call, error: Exception) -> None:
         del self.calls[call]
-        call.refusal = error
-        call.sleeper.wake(None)
-
-    def _publish(self) -> None:
-        calls = self.calls
-        self._seat.publish(len(calls), next(iter(calls)).arrival if calls else 0.0)
-
-    def _send(self, call: Call) -> bool:
-        """False if no row is free. Otherwise the call has a connection or a refusal."""
-        table = self._table
-        while claim := table.claim(self._dice.roll(table.size[0])):
-            row, ticket = claim
-            deadline = monotonic() + call.budget if call.waits_free else call.deadline
-            if call.payload[1] > frames.INLINE_LIMIT:
-                table.writing_until[row] = monotonic() + call.payload[1] / _SLOWEST_COPY
-            connection = None
-            try:
-                connection = self.connections.take(row, table.pid[row])
-                connection.send(
-                    connection.pack(
-                        frames.CALL, self._seat.index, ticket, deadline, call.arrival, call.payload
-                    )
-                )
-            except BaseException as error:
-                if connection is not None:
-                    self.connections.drop(connection)
-                if isinstance(error, (ConnectionError, BlockingIOError)):
-                    # The worker has gone. The claim stays, and keeps others off its row.
-                    continue
-                if not isinstance(error, OSError):
-                    # An interrupt, perhaps just after the send: the call must not go out again.
-                    self.calls.pop(call, None)
-                    raise
-                table.revoke(row)
-                call.refusal = unreachable(self._name, self._runtime.path, error)
-                return True
-            call.ticket, call.deadline, call.connection = ticket, deadline, connection
-            return True
-        return False
-
-    def _listen(self, call: Call) -> None:
-        hub = call.sleeper.hub
-
-        def listener(is_tick: bool) -> bool:
-            with self._mutex:
-                self._seat.silence()
-                if self.calls:
-                    self._tick()
-                self._advance()
-                if self.closed or (is_tick and not self.calls):
-                    self._listeners.pop(hub, None)
-                    if self.closed and not self._listeners:
-                        self._seat.close()
-                    return False
-                return True
-
-        self._listeners[hub] = call.sleeper.listen(self._seat.bell.fileno(), _TICK, listener)
-
-    def _tick(self) -> None:
-        """Recover from processes that died or froze at a bad moment."""
-        table, now = self._table, monotonic()
-        if now - self._last_tick < _TICK * 0.9:
-            return
-        self._last_tick = now
-        idle = table.idle_tickets()
-        for row, _ in idle & self._idle_at_tick:
-            # Idle for a whole tick while we waited: a claimant or the first in line has stalled.
-            if table.writing_until[row] < now:
-                table.revoke(row)
-                for seat in table.waiting_seats():
-                    table.waiting[seat] = 0
-                    self._seat.ring(seat)
-        self._idle_at_tick = idle
-        try:
-            if not self._runtime.is_supervised():
-                self._runtime.read_manifest()
-                if self._binding.revive is None:
-                    self._refuse_all(self._stopped)
-                else:
-                    self._binding.revive()
-        except FileNotFoundError as error:
-            missing = error
-            self._refuse_all(lambda: unreachable(self._name, self._runtime.path, missing))
-        except OSError:
-            pass  # Out of descriptors or processes. The next tick tries again.
+        call.refused(error)
+        call.waiter.wake(None)
 
     def _refuse_all(self, make_error: Callable[[], Exception]) -> None:
         for call in list(self.calls):
             self._refuse(call, make_error())
 
-    def _stopped(self) -> PoolUnavailable:
-        return PoolUnavailable(f"Pool {self._name!r} has stopped. Start its server again.")
+    def _publish(self) -> None:
+        calls = self.calls
+        oldest = next(iter(calls)).arrival if calls else 0.0
+        slots.publish_waiting(self.table, self.entry.index, len(calls), oldest)
+
+    def _listen(self, call: Call) -> None:
+        loop = call.waiter.loop
+
+        def on_event(is_tick: bool) -> bool:
+            with self.mutex:
+                drain(self.entry.wakeup_socket)
+                if self.calls:
+                    self._tick()
+                self._advance()
+                if self.is_closed or (is_tick and not self.calls):
+                    self._listening.pop(loop, None)
+                    self._close_entry_if_unwatched()
+                    return False
+                return True
+
+        self._forget_closed_loops()
+        fd = self.entry.wakeup_socket.fileno()
+        self._listening[loop] = call.waiter.listen(fd, _TICK_INTERVAL, on_event)
+
+    def _tick(self) -> None:
+        """Recover from processes that died or froze at a bad moment."""
+        table, now = self.table, monotonic()
+        if now - self._last_tick < _TICK_INTERVAL * 0.9:
+            return
+        self._last_tick = now
+        idle = slots.idle_tickets(table)
+        # Idle for a whole tick while we waited: a claimant or the first in line has stalled.
+        for slot, _ in idle & self._idle_at_tick:
+            if slots.stalled_claim(table, slot, now):
+                self.entry.wake_worker(slot)
+            elif slots.find_free(table, slot, slot + 1) >= 0:
+                for entry in table.waiting_entries():
+                    slots.pass_over(table, entry)
+                    self.entry.wake_caller(entry)
+        self._idle_at_tick = idle
+        if (outage := self.find_outage()) is not None:
+            self._refuse_all(lambda: PoolUnavailable(*outage.args))
+
+    def _forget_closed_loops(self) -> None:
+        for loop in [loop for loop, each in self._listening.items() if each.has_ended()]:
+            del self._listening[loop]
+
+    def _close_entry_if_unwatched(self) -> None:
+        self._forget_closed_loops()
+        if self.is_closed and not self._listening:
+            self.entry.close()
 
     def close(self) -> None:
-        with self._mutex:
-            self._refuse_all(self._stopped)
+        with self.mutex:
+            self._refuse_all(self.stopped)
             self._publish()
-            self.closed = True
+            self.is_closed = True
             self.connections.close(in_use_too=False)
-            if stop := self._listeners.get(hub := native.current_hub()):
-                stop()
-                del self._listeners[hub]
-            if self._listeners:
-                # Other threads are watching the bell. The last of them closes it.
-                self._seat.ring(self._seat.index)
-            else:
-                self._seat.close()
+            if (hub := native.current_hub()) is not None and hub in self._listening:
+                self._listening.pop(hub).stop()
+            # Other loops may be watching the wakeup socket. The last of them closes it.
+            self.entry.wake_caller(self.entry.index)
+            self._close_entry_if_unwatched()
 
     def disown(self) -> None:
         """In a forked child, whose copies of the parent's calls must not be sent or answered."""
-        self._mutex = native.RLock()
-        self.closed = True
+        self.mutex = native.RLock()
+        self.is_closed = True
         while self.calls:
-            self.calls.popitem()[0].refusal = self._stopped()
+            self.calls.popitem()[0].refused(self.stopped())
         self.connections.close(in_use_too=True)
-        while self._listeners:
-            if stop := self._listeners.popitem()[1]:
-                stop()
-        self._seat.close()
+        while self._listening:
+            self._listening.popitem()[1].stop()
+        self.entry.close()

@@ -1,4 +1,4 @@
-"""A calling process's seat in the table, and the bell by which others wake it."""
+"""A calling process's entry in the table, and the socket by which others wake it."""
 
 import _socket
 import contextlib
@@ -7,51 +7,42 @@ from fcntl import LOCK_EX, LOCK_NB, lockf
 
 from .._core.errors import PoolUnavailable
 from .._os import native
-from .._protocol.runtime import Runtime, ring, unix_socket
-from .._protocol.table import SEATS, Table
+from .._protocol import slots
+from .._protocol.runtime import Runtime, unix_socket, wake
+from .._protocol.table import ENTRIES, Table
 
 
 class CallerEntry:
+    """Held by a lock, which the kernel gives up when the process dies."""
+
     def __init__(self, runtime: Runtime, number: int, table: Table) -> None:
         self._runtime = runtime
         self._number = number
-        self._table = table
         # A file apart from the table: closing any descriptor of a file drops its locks.
-        self._lock = os.open(runtime.seats(number), os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock = os.open(runtime.entries(number), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             self.index = self._lock_one()
-            self.bell = unix_socket(_socket.SOCK_DGRAM, runtime.bell(number, self.index))
+            address = runtime.caller_wakeup(number, self.index)
+            self.wakeup_socket = unix_socket(_socket.SOCK_DGRAM, address)
         except BaseException:
             native.close(self._lock)
             raise
-        self.publish(0, 0.0)
-        table.seat_pid[self.index] = os.getpid()
+        slots.take_entry(table, self.index, os.getpid())
 
     def _lock_one(self) -> int:
-        for index in range(SEATS):
+        for index in range(ENTRIES):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 lockf(self._lock, LOCK_EX | LOCK_NB, 1, index)
                 return index
-        raise PoolUnavailable(f"{SEATS} processes call this pool already. Run fewer web workers.")
+        raise PoolUnavailable(f"{ENTRIES} processes call this pool already. Run fewer web workers.")
 
-    def publish(self, queued: int, oldest: float) -> None:
-        table, index = self._table, self.index
-        if queued:
-            table.oldest[index] = oldest
-        table.queued[index] = queued
-        table.waiting[index] = queued > 0
+    def wake_caller(self, entry: int) -> None:
+        wake(self.wakeup_socket, self._runtime.caller_wakeup(self._number, entry))
 
-    def ring(self, seat: int) -> None:
-        ring(self.bell, self._runtime.bell(self._number, seat))
-
-    def silence(self) -> None:
-        try:
-            while True:
-                self.bell.recv(1)
-        except OSError:
-            pass
+    def wake_worker(self, slot: int) -> None:
+        wake(self.wakeup_socket, self._runtime.worker_wakeup(self._number, slot))
 
     def close(self) -> None:
-        if self.bell.fileno() >= 0:
-            self.bell.close()
+        if self.wakeup_socket.fileno() >= 0:
+            self.wakeup_socket.close()
             native.close(self._lock)

@@ -1,223 +1,185 @@
-"""The exchange with a worker: send, wait, and turn what comes back into a value or an error."""
+"""The I/O of a call: it tells the state machine what has happened, and never sleeps itself."""
 
-import contextlib
-import weakref
 from time import monotonic
-from typing import Any
 
 from .._core import context
-from .._core.errors import InvokeError, InvokeTimeout, WorkerLost
-from .._core.settings import Settings
-from .._core.text import describe_exit
-from .._protocol import codec, frames, remote_errors
-from .._protocol.report import WorkerInfo, read_workers
+from .._core.errors import InvokeError
+from .._core.worker_info import WorkerInfo
+from .._protocol import codec, frames, remote_errors, slots
+from .._protocol.codec import Payload
+from .._protocol.frames import FAILURE, INLINE_LIMIT, LEAVING
+from .._protocol.report import read_workers
 from .._protocol.runtime import Runtime
 from .._protocol.table import Table
-from .call import Call
+from .call import ANSWERED, DISCONNECTED, FAILED, SENT, TOO_LATE, UNSENT, Call
 from .call_queue import CallQueue
-from .connections import Connection
-from .invoker import Message, SyncInvoker
-from .sleeping import make_sleeper
-from .stream import open_stream
-
-# How long past the deadline a worker's own answer, such as on_exception's value, is awaited.
-MARGIN = 0.07
-# How long the supervisor may take to record how a worker died.
-_OBITUARY_WAIT = 1.0
-
-_NOT_STARTED = (frames.STALE, frames.EXPIRED)
+from .slot_request import SlotRequest, perform_together
+from .transport import Reply
+from .waiters import Steps
 
 
 class Client:
+    """One process's transport to one running pool."""
+
     def __init__(
         self, binding: context.Binding, name: str, number: int, driver: str | None
     ) -> None:
         self.name = name
         self.driver = driver
-        self.table = Table(Runtime(binding.directory).table(number))
-        self.invokers: weakref.WeakSet[SyncInvoker[Any]] = weakref.WeakSet()
-        self._line = CallQueue(binding, name, number, self.table)
+        self.is_closed = False
+        self.runtime = Runtime(binding.directory)
+        self.table = Table(self.runtime.table(number))
+        self._queue = CallQueue(binding, name, number, self.table)
 
-    def call(
-        self,
-        settings: Settings,
-        message: Message,
-        timeout: float,
-        arrival: float,
-        patience: float | None = None,
-    ) -> Any:
-        payload = codec.encode_call(message, settings.max_message_size)
-        call = Call(message[0], payload, arrival, timeout, patience)
-        line = self._line
+    def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+        queue = self._queue
         try:
-            line.enter(call, settings.max_waiting)
+            if call.slot is not None:
+                reply = yield from self._perform_in_slot(call, call.slot, None)
+                assert reply is not None
+                return reply
+            queue.enter(call, max_waiting)
             while True:
-                queued = call.connection is None
-                connection = self._wait_in_line(call) if queued else call.connection
-                assert connection is not None
-                kind, ran, body = self._receive(call, connection, queued)
-                if kind not in _NOT_STARTED:
-                    break
-                self._release(call)
-                if kind == frames.EXPIRED:
-                    raise line.no_worker(call)
-                line.enter(call, None, again=True)
-            if kind == frames.STREAM:
-                call.payload = frames.NOTHING
-                return open_stream(_Items(self, call))
-            line.run_times.record(call.action, ran)
-            return self._outcome(call, connection, kind, body)
+                # Read once: another thread may send the call at any moment.
+                if (stage := call.stage) is SENT:
+                    yield call.wake_at, (call.connection,)  # type: ignore[misc]
+                elif stage is UNSENT or stage is DISCONNECTED:
+                    yield call.wake_at, ()
+                else:
+                    return self._conclude(call)
+                if self._look(call):
+                    queue.enter(call, None, again=True)
         except BaseException:
-            line.leave(call)
+            queue.leave(call)
             self.abandon(call)
             raise
+
+    def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
+        return perform_together(call, self.table.current_size(), self._perform_in_slot, self._queue)
+
+    def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]:
+        connection = call.connection
+        assert connection is not None
+        try:
+            name = frames.action_name(action)
+            header = frames.request_header(kind, 0, call.ticket, 0, 0, payload[1], name)
+            try:
+                connection.send(header + connection.stage(payload))
+            except ConnectionError:
+                pass  # The worker has gone, and reading finds out how.
+            except OSError as error:
+                raise InvokeError(
+                    f"{action!r} cannot be sent: {error}.", may_have_run=False
+                ) from error
+            call.resumed(action)
+            yield from self._await_reply(call)
+            return self._conclude(call)
+        except BaseException:
+            self.abandon(call)
+            raise
+
+    def abandon(self, call: Call) -> None:
+        """Close the connection of an unfinished call, so that its reply reaches nobody."""
+        connection, call.connection = call.connection, None
+        call.close()
+        if connection is not None:
+            self._queue.connections.drop(connection)
 
     def worker_info(self) -> list[WorkerInfo]:
         return read_workers(self.table)
 
-    def renew_workers(self) -> None:
-        """Have each worker run its stop hook and be replaced, after its call."""
-        for worker in self.worker_info():
-            self.table.retire[worker.index] = 1
-            # An idle worker looks at its row when somebody connects.
-            with contextlib.suppress(OSError):
-                self._line.connections.connect(worker.index, worker.pid).close()
-
-    def next_item(self, call: Call) -> tuple[bool, Any]:
-        """Whether the stream goes on, and its item or its final value."""
-        connection = call.connection
-        assert connection is not None
-        call.sleeper = make_sleeper()
-        # If the worker has gone, reading finds out how.
-        with contextlib.suppress(ConnectionError):
-            connection.send(connection.pack(frames.NEXT, 0, call.ticket, 0, 0, frames.NOTHING))
-        kind, _, body = self._receive(call, connection, False)
-        if kind == frames.ITEM:
-            return True, self._load(call, connection, body)
-        return False, self._outcome(call, connection, kind, body)
-
-    def abandon(self, call: Call) -> None:
-        """Close the connection of an unfinished exchange, so that its reply reaches nobody."""
-        connection, call.connection = call.connection, None
-        call.refusal = None
-        if connection is not None:
-            self._line.connections.drop(connection)
-
-    def _wait_in_line(self, call: Call) -> Connection:
-        while call.connection is None:
-            if call.refusal is not None:
-                raise call.refusal
-            left = call.deadline - monotonic()
-            if left > 0:
-                call.sleeper.sleep(left)
-            else:
-                self._line.leave(call)
-                if call.connection is None and call.refusal is None:
-                    raise self._line.no_worker(call)
-        return call.connection
-
-    def _receive(
-        self, call: Call, connection: Connection, look_first: bool
-    ) -> tuple[int, float, bytes | None]:
-        give_up, late = call.deadline + MARGIN, False
-        frame = self._look(call, connection) if look_first else None
-        while frame is None:
-            if late:
-                raise self._timed_out(call)
-            call.sleeper.sleep(give_up - monotonic(), connection)
-            # Read before the last look, so that a reply that came in time is never missed.
-            late = monotonic() >= give_up
-            frame = self._look(call, connection)
-        kind, seat, ticket, ran, _, body = frame
-        connection.is_spent = seat == frames.LAST
-        if ticket != call.ticket:
-            raise WorkerLost(
-                f"Worker {connection.pid} of pool {self.name!r} answered another call.",
-                pid=connection.pid,
-            )
-        return kind, ran, body
-
-    def _look(self, call: Call, connection: Connection) -> frames.Frame | None:
-        """Apart from the sleep, where any exception at all may be thrown into a greenlet."""
-        try:
-            return connection.receive()
-        except ConnectionResetError:
-            pass
-        except OSError as error:
-            raise InvokeError(
-                f"The reply to {call.action!r} cannot be read: {error}. It may have had its effect."
-            ) from error
-        self.abandon(call)
-        self._raise_if_started(call, connection)
-        return frames.STALE, 0, call.ticket, 0.0, 0.0, None
-
-    def _raise_if_started(self, call: Call, connection: Connection) -> None:
-        """The connection has ended. Return only on proof that the call never began."""
-        table, pid = self.table, connection.pid
-        if table.started[connection.row] < call.ticket:
-            return
-        if monotonic() >= call.deadline:
-            raise self._timed_out(call) from None
-        give_up = min(call.deadline, monotonic() + _OBITUARY_WAIT)
-        while (obituary := table.obituary(pid)) is None and monotonic() < give_up:
-            call.sleeper.sleep(0.002)
-        if obituary is not None and obituary.last_started < call.ticket:
-            return
-        code = None if obituary is None else obituary.exit_code
-        raise WorkerLost(
-            f"Worker {pid} of pool {self.name!r} {describe_exit(code)} in {call.action!r}, which "
-            "may have had its effect. The server's error log has more.",
-            pid=pid,
-            exit_code=code,
-        ) from None
-
-    def _timed_out(self, call: Call) -> InvokeTimeout:
-        return InvokeTimeout(
-            f"{call.action!r} in pool {self.name!r} did not answer within {call.budget:g} s. "
-            "It may have had its effect, or may yet."
-        )
-
-    def _outcome(self, call: Call, connection: Connection, kind: int, body: bytes | None) -> Any:
-        if self._line.calls:
-            self._line.advance()
-        value = self._load(call, connection, body)
-        self._release(call)
-        if kind == frames.FAILURE:
-            raise remote_errors.unpack(value)
-        return value
-
-    def _load(self, call: Call, connection: Connection, body: bytes | None) -> Any:
-        try:
-            return connection.load(body)
-        except Exception as error:
-            raise codec.unreadable(f"The result of {call.action!r}", error) from error
-
-    def _release(self, call: Call) -> None:
-        connection, call.connection = call.connection, None
-        if connection is not None:
-            self._line.connections.keep(connection)
+    def retire(self, slot: int) -> None:
+        """Have that slot's worker run its stop hook and be replaced, after its call."""
+        slots.ask_to_retire(self.table, slot)
+        self._queue.entry.wake_worker(slot)
 
     def close(self) -> None:
-        self._detach()
-        self._line.close()
+        self.is_closed = True
+        self._queue.close()
 
     def disown(self) -> None:
-        self._detach()
-        self._line.disown()
+        self.is_closed = True
+        self._queue.disown()
 
-    def _detach(self) -> None:
-        for invoker in self.invokers:
-            if invoker._transport is self:
-                invoker._transport = None
+    def _perform_in_slot(
+        self, call: Call, slot: int, start_timeout: float | None
+    ) -> Steps[Reply | None]:
+        """None if the slot has no started worker for `start_timeout` seconds."""
+        try:
+            while call.stage is UNSENT:
+                if not (yield from SlotRequest(call, slot, self._queue).send(start_timeout)):
+                    return None
+                yield from self._await_reply(call)
+            return self._conclude(call)
+        except BaseException:
+            self.abandon(call)
+            raise
 
+    def _await_reply(self, call: Call) -> Steps[None]:
+        while (stage := call.stage) is SENT or stage is DISCONNECTED:
+            yield call.wake_at, (call.connection,) if stage is SENT else ()  # type: ignore[misc]
+            self._look(call)
 
-class _Items:
-    def __init__(self, client: Client, call: Call) -> None:
-        self._client = client
-        self._call = call
+    def _look(self, call: Call) -> bool:
+        """Tell the call what has happened. Returns whether it has come back unstarted."""
+        # Read before the socket, so that a reply that came in time is never missed.
+        now = monotonic()
+        if call.stage is UNSENT:
+            if now < call.wake_at:
+                return False
+            self._queue.leave(call)
+            if call.stage is UNSENT:
+                call.time_passed(now)
+                return False
+        if (connection := call.connection) is None:
+            return False
+        if call.stage is SENT:
+            try:
+                frame = connection.receive()
+            except ConnectionResetError:
+                call.disconnected(now, self.table.started[connection.slot])
+            except OSError as error:
+                raise InvokeError(
+                    f"The reply to {call.action!r} cannot be read: {error}. "
+                    "It may have had its effect."
+                ) from error
+            else:
+                call.time_passed(now) if frame is None else call.received(frame)
+        if call.stage is DISCONNECTED:
+            record = slots.find_exit(self.table, connection.incarnation)
+            call.time_passed(now) if record is None else call.exit_recorded(record)
+        if call.stage is not UNSENT:
+            return False
+        if (size := call.payload[1]) > INLINE_LIMIT and connection.buffer is not None:
+            call.payload = [connection.buffer.take_back(size)], size
+        call.connection = None
+        self._queue.connections.drop(connection)
+        return True
 
-    def step(self) -> tuple[bool, Any]:
-        return self._client.next_item(self._call)
-
-    def close(self) -> None:
-        self._client.abandon(self._call)
+    def _conclude(self, call: Call) -> Reply:
+        queue, connection, stage = self._queue, call.connection, call.stage
+        if stage is TOO_LATE:
+            raise queue.no_worker(call)
+        if stage is FAILED:
+            raise call.error
+        assert connection is not None
+        frame = call.reply
+        if queue.calls:
+            queue.advance()
+        try:
+            kind, value = frame.kind, connection.load(frame)
+        except codec.PICKLE_ERRORS as error:
+            kind, value = FAILURE, codec.unreadable(call.action, error, is_result=True)
+            if connection.buffer is not None:
+                connection.buffer.unmap()
+        else:
+            if kind == FAILURE:
+                value = remote_errors.decode(value)
+        if stage is ANSWERED:
+            if not call.was_held:
+                queue.run_times.record(call.action, frame.ran)
+            call.connection = None
+            (queue.connections.drop if frame.flags & LEAVING else queue.connections.keep)(
+                connection
+            )
+        return kind, value

@@ -1,22 +1,37 @@
 """A process's kept connections to the workers of one pool."""
 
 import _socket
+import resource
 from typing import Any
 
 from .._core.errors import PoolUnavailable
-from .._protocol.frames import Channel
+from .._protocol.channel import Channel
 from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
+from .._protocol.table import Table
 
-# A row is free before its reply is read, so a process can have several exchanges open on it.
+# A slot is free before its reply is read, so a process can have several exchanges open on it.
 _SPARES = 4
+# The connections of all pools together are kept within this share of `ulimit -n`.
+_SHARE_OF_DESCRIPTORS = 0.3
+# A pool may keep this many whatever the other pools hold.
+_ALWAYS_KEPT = 4
+# A connection that is unused for one whole interval is closed.
+_SWEEP_INTERVAL = 5.0
+
+_all_open: set["Connection"] = set()
+# A shared buffer and its mapping take two more descriptors.
+_with_buffer: set["Connection"] = set()
 
 
 class Connection(Channel):
-    def __init__(self, sock: _socket.socket, directory: str, row: int, pid: int) -> None:
+    """A caller's channel to one incarnation of a slot."""
+
+    def __init__(self, sock: _socket.socket, directory: str, slot: int, incarnation: int) -> None:
         super().__init__(sock, directory)
-        self.row = row
-        self.pid = pid
-        self.is_spent = False
+        self.slot = slot
+        self.incarnation = incarnation
+        self.was_used = True
+        # gevent's watcher for it, and the hub that it belongs to.
         self.hub: Any = None
         self.watcher: Any = None
 
@@ -27,52 +42,89 @@ class Connection(Channel):
 
 
 class Connections:
-    """Each step here is atomic under the GIL, so a finalizer may call `drop`."""
+    """Threads must take turns at `take`. Every other step is atomic under the GIL, so a finalizer
+    may call `drop`."""
 
-    def __init__(self, runtime: Runtime, number: int) -> None:
+    def __init__(self, runtime: Runtime, number: int, table: Table) -> None:
         self._runtime = runtime
         self._number = number
+        self._table = table
         self._spare: dict[int, list[Connection]] = {}
         self._open: set[Connection] = set()
-        self._closed = False
+        self._is_closed = False
+        self._sweep_at = 0.0
+        self._exits_at_sweep = 0
+        self._descriptor_budget = 0.0
 
-    def take(self, row: int, pid: int) -> Connection:
-        spare = self._spare.get(row)
+    def take(self, slot: int, now: float) -> Connection:
+        """Call it after the claim: the incarnation must not be older than the ticket."""
+        if now > self._sweep_at or self._table.exits[0] != self._exits_at_sweep:
+            self._sweep(now)
+        incarnation = self._table.incarnation[slot]
+        spare = self._spare.get(slot)
         while spare:
             connection = spare.pop()
-            if connection.pid == pid:
+            if connection.incarnation == incarnation:
+                connection.was_used = True
                 return connection
             self.drop(connection)
-        self._open.add(connection := self.connect(row, pid))
-        return connection
+        return self.connect(slot)
 
-    def connect(self, row: int, pid: int) -> Connection:
+    def connect(self, slot: int) -> Connection:
+        incarnation = self._table.incarnation[slot]
         sock = unix_socket(_socket.SOCK_STREAM)
         try:
-            sock.connect(self._runtime.worker(self._number, row))
-            return Connection(sock, self._runtime.path, row, pid)
+            sock.connect(self._runtime.worker(self._number, slot))
+            connection = Connection(sock, self._runtime.path, slot, incarnation)
         except BaseException:
             sock.close()
             raise
+        self._open.add(connection)
+        _all_open.add(connection)
+        return connection
 
     def keep(self, connection: Connection) -> None:
-        spare = self._spare.setdefault(connection.row, [])
-        if self._closed or connection.is_spent or len(spare) >= _SPARES:
-            self.drop(connection)
-        else:
+        if connection.buffer is not None:
+            _with_buffer.add(connection)
+        spare = self._spare.setdefault(connection.slot, [])
+        has_room = (
+            len(_all_open) + 2 * len(_with_buffer) <= self._descriptor_budget
+            or len(self._open) <= _ALWAYS_KEPT
+        )
+        if has_room and len(spare) < _SPARES and not self._is_closed:
             spare.append(connection)
+        else:
+            self.drop(connection)
 
     def drop(self, connection: Connection) -> None:
-        self._open.discard(connection)
+        for group in (self._open, _all_open, _with_buffer):
+            group.discard(connection)
         connection.unwatch()
         connection.close()
 
     def close(self, *, in_use_too: bool) -> None:
-        self._closed = True
+        self._is_closed = True
         spares, self._spare = self._spare, {}
         unused = [connection for spare in spares.values() for connection in spare]
         for connection in list(self._open) if in_use_too else unused:
             self.drop(connection)
+
+    def _sweep(self, now: float) -> None:
+        """Close the connections to workers that have gone, and those that a burst has left."""
+        table, is_due = self._table, now > self._sweep_at
+        self._exits_at_sweep = table.exits[0]
+        if is_due:
+            self._sweep_at = now + _SWEEP_INTERVAL
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            self._descriptor_budget = (limit if limit > 0 else 2**20) * _SHARE_OF_DESCRIPTORS
+        for slot, spare in list(self._spare.items()):
+            for connection in list(spare):
+                is_live = table.state[slot] and connection.incarnation == table.incarnation[slot]
+                if not is_live or (is_due and not connection.was_used):
+                    spare.remove(connection)
+                    self.drop(connection)
+                elif is_due:
+                    connection.was_used = False
 
 
 def unreachable(name: str, directory: str, error: OSError) -> PoolUnavailable:

@@ -1,6 +1,7 @@
 """Finding a pool among the generations that this process is bound to."""
 
 import os
+from functools import partial
 
 from .._core import context
 from .._core.errors import PoolUnavailable
@@ -9,13 +10,19 @@ from .._os import native
 from .._protocol.runtime import Runtime
 from .client import Client
 from .connections import unreachable
+from .following import FollowingClient
 
 # One for each pool: a second would drop the first's locks on closing their files.
-_clients: dict[tuple[context.Binding, str], Client] = {}
+_clients: dict[tuple[context.Binding, str], Client | FollowingClient] = {}
 _mutex = native.RLock()
 
 
 def client_for(settings: Settings) -> Client:
+    transport = transport_for(settings)
+    return transport if isinstance(transport, Client) else transport.current()
+
+
+def transport_for(settings: Settings) -> Client | FollowingClient:
     name = settings.name
     served: list[str] = []
     with _mutex:
@@ -46,14 +53,29 @@ def client_for(settings: Settings) -> Client:
     )
 
 
-def _open(binding: context.Binding, name: str, served: list[str]) -> Client | None:
+def _open(
+    binding: context.Binding, name: str, served: list[str]
+) -> Client | FollowingClient | None:
     pools = Runtime(binding.directory).read_manifest()["pools"]
     served.extend(pools)
     if name not in pools:
         return None
-    client = _clients[binding, name] = Client(binding, name, **pools[name])
+    client = Client(binding, name, pools[name]["number"], pools[name]["driver"])
+    _clients[binding, name] = (
+        FollowingClient(binding, client, partial(_reopen, name)) if binding.successor else client
+    )
     binding.on_unbind.append(lambda: _close(binding, name))
-    return client
+    return _clients[binding, name]
+
+
+def _reopen(name: str, binding: context.Binding) -> Client:
+    try:
+        pool = Runtime(binding.directory).read_manifest()["pools"][name]
+        return Client(binding, name, pool["number"], pool["driver"])
+    except KeyError:
+        raise PoolUnavailable(f"The server has no pool {name!r} since its reload.") from None
+    except OSError as error:
+        raise unreachable(name, binding.directory, error) from error
 
 
 def _close(binding: context.Binding, name: str) -> None:

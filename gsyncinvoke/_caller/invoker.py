@@ -1,31 +1,27 @@
 """SyncInvoker: what the user's code holds."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Literal,
-    ParamSpec,
-    Protocol,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
-from .._core import context, discovery
+from .._core import context, discovery, integration
 from .._core.driver import Driver
 from .._core.errors import ConfigError
+from .._core.message import Invocation
 from .._core.settings import Settings, check_timeout
-from .._protocol.report import WorkerInfo
-from .offload import make_offloaded
+from .._core.worker_info import WorkerInfo
+from .offload import make_async_offloaded, make_offloaded
+from .proxies import AsyncCall, Proxy
 
+# The rest is imported late, so that importing gsyncinvoke loads nothing that gevent patches.
 if TYPE_CHECKING:
     import typing_extensions
 
+    from .caller import Caller
     from .client import Client
+    from .transport import Transport
 
     # With a default, a pool that has no driver needs no annotation.
     D = typing_extensions.TypeVar("D", bound=Driver, default=Driver)
@@ -33,15 +29,7 @@ else:
     D = TypeVar("D", bound=Driver)
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# Action, function (None: the driver's method of that name), arguments, keyword arguments.
-Message = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
-
-
-class Transport(Protocol):
-    def call(self, settings: Settings, message: Message, timeout: float, arrival: float) -> Any: ...
-    def worker_info(self) -> list[WorkerInfo]: ...
-
+Errors = type[BaseException] | Iterable[type[BaseException]]
 
 _by_name: "weakref.WeakValueDictionary[str, SyncInvoker[Any]]" = weakref.WeakValueDictionary()
 
@@ -65,6 +53,12 @@ class SyncInvoker(Generic[D]):
         max_waiting: int | None = None,
         max_calls: int | None = None,
         max_memory: int | None = None,
+        integrations: Iterable[integration.Entry] = (),
+        reset_on: Errors = (),
+        cancel_abandoned: bool = False,
+        preload: bool = False,
+        max_workers: int | None = None,
+        idle_timeout: float = Settings.idle_timeout,
     ) -> None:
         is_class = isinstance(driver, type)
         if driver is not None and not (
@@ -87,15 +81,47 @@ class SyncInvoker(Generic[D]):
             max_waiting=max_waiting,
             max_calls=max_calls,
             max_memory=max_memory,
+            cancel_abandoned=cancel_abandoned,
+            preload=preload,
+            max_workers=max_workers,
+            idle_timeout=idle_timeout,
         )
-        self._definition = discovery.PoolDefinition(self._settings, driver or Driver)
-        self._transport: Transport | None = None
+        self._definition = discovery.PoolDefinition(
+            self._settings,
+            driver or Driver,
+            integration.load(integrations),
+            _check_errors(reset_on),
+        )
+        self._caller: Caller | None = None
         _by_name[name] = self
         discovery.announce(self._definition)
 
     def invoke(self, timeout: float = 15.0) -> D:
         """A stand-in for the driver. Each call on it runs in a worker, within `timeout` seconds."""
-        return cast(D, _Proxy((self, check_timeout(timeout))))
+        return cast(D, Proxy((self._call, check_timeout(timeout))))
+
+    def ainvoke(self, timeout: float = 15.0) -> Any:
+        """``invoke`` for asyncio. Use ``await`` on each call, or ``async for`` on a generator."""
+        return Proxy((lambda *call: AsyncCall(self._call_async(*call)), check_timeout(timeout)))
+
+    def broadcast(self, timeout: float = 15.0) -> Any:
+        """Each call on it runs once on every started worker, and returns a list of the results.
+
+        If any fails, the first error is raised after all have ended.
+        """
+        return Proxy((self._broadcast, check_timeout(timeout)))
+
+    def session(self, timeout: float = 15.0) -> contextlib.AbstractContextManager[D]:
+        """One worker for all the calls in a ``with`` block. `timeout` covers the whole block."""
+        from .session_block import SessionBlock
+
+        return SessionBlock(self._connect, check_timeout(timeout))
+
+    def asession(self, timeout: float = 15.0) -> contextlib.AbstractAsyncContextManager[Any]:
+        """``session`` for ``async with``."""
+        from .session_block import SessionBlock
+
+        return SessionBlock[Any](self._connect, check_timeout(timeout))
 
     @overload
     def offload(self, fn: Callable[P, R], *, timeout: float = 15.0) -> Callable[P, R]: ...
@@ -103,41 +129,55 @@ class SyncInvoker(Generic[D]):
     def offload(self, *, timeout: float = 15.0) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
     def offload(self, fn: Any = None, *, timeout: float = 15.0) -> Any:
         """Make a function run in a worker, within `timeout` seconds, whenever it is called."""
-        budget = check_timeout(timeout)
-        if fn is None:
-            return lambda fn: self.offload(fn, timeout=budget)
-        if not callable(fn):
-            raise TypeError(
-                f"offload takes a function, not {fn!r}. Write offload(fn), or offload(timeout=5)."
-            )
-        return make_offloaded(self, fn, budget)
+        return _offload(make_offloaded, self._call, fn, timeout)
+
+    @overload
+    def aoffload(
+        self, fn: Callable[P, R], *, timeout: float = 15.0
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def aoffload(
+        self, *, timeout: float = 15.0
+    ) -> Callable[[Callable[P, R]], Callable[P, Coroutine[Any, Any, R]]]: ...
+    def aoffload(self, fn: Any = None, *, timeout: float = 15.0) -> Any:
+        """``offload`` for asyncio. It takes a plain function, and returns one to ``await``."""
+        return _offload(make_async_offloaded, self._call_async, fn, timeout)
 
     def worker_info(self) -> list[WorkerInfo]:
         """The pool's started workers, as they are now."""
-        return (self._transport or self._client()).worker_info()
+        if (caller := self._caller) is None or caller.transport.is_closed:
+            caller = self._make_caller()
+        return caller.transport.worker_info()
 
-    def _call(self, message: Message, timeout: float) -> Any:
+    def _call(self, invocation: Invocation, timeout: float) -> Any:
+        caller, arrival = self._connect(timeout)
+        return caller.call(invocation, timeout, arrival)
+
+    async def _call_async(self, invocation: Invocation, timeout: float) -> Any:
+        caller, arrival = self._connect(timeout)
+        return await caller.call_async(invocation, timeout, arrival)
+
+    def _broadcast(self, invocation: Invocation, timeout: float) -> Any:
+        caller, arrival = self._connect(timeout)
+        return caller.broadcast(invocation, timeout, arrival)
+
+    def _connect(self, timeout: float) -> "tuple[Caller, float]":
+        """The caller, and the time at which a call made now counts as arrived."""
         arrival = monotonic()
-        if (transport := self._transport) is None:
-            transport = self._connect()
-            # The first call's imports are part of its budget, but never the whole of it.
-            arrival = max(arrival, monotonic() - timeout / 2)
-        return transport.call(self._settings, message, timeout, arrival)
+        if (caller := self._caller) is not None and not caller.transport.is_closed:
+            return caller, arrival
+        if context.worker_of == self._settings.name:
+            raise calls_own_pool(self._settings.name)
+        caller = self._caller = self._make_caller()
+        # The first call's imports are part of its budget, but never the whole of it.
+        return caller, max(arrival, monotonic() - timeout / 2)
 
-    def _connect(self) -> Transport:
-        name = self._settings.name
-        if context.worker_of == name:
-            raise calls_own_pool(name)
-        client = self._client()
-        client.invokers.add(self)
-        self._transport = client
-        return client
+    def _make_caller(self, transport: "Transport | None" = None) -> "Caller":
+        from .caller import Caller
+        from .directory import transport_for
 
-    def _client(self) -> "Client":
-        # Imported late, so that importing gsyncinvoke loads nothing that gevent patches.
-        from .directory import client_for
-
-        return client_for(self._settings)
+        transport = transport or transport_for(self._settings)
+        return Caller(transport, self._settings, self._definition.integrations)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self._settings.name,)
@@ -157,16 +197,43 @@ def _named(name: str) -> SyncInvoker[Any]:
     return _by_name[name]
 
 
-class _Proxy:
-    """Has no names of its own, so that none can hide one of the driver's."""
+def definition_of(invoker: SyncInvoker[Any]) -> discovery.PoolDefinition:
+    return invoker._definition
 
-    __slots__ = ("__target",)
 
-    def __init__(self, target: tuple[SyncInvoker[Any], float]) -> None:
-        self.__target = target
+def client_of(invoker: SyncInvoker[Any]) -> "Client":
+    """Raises PoolUnavailable if the pool is not running."""
+    from .directory import client_for
 
-    def __getattribute__(self, action: str) -> Any:
-        if action[:2] == "__" == action[-2:]:
-            return object.__getattribute__(self, action)
-        invoker, timeout = object.__getattribute__(self, "_Proxy__target")
-        return lambda *args, **kwargs: invoker._call((action, None, args, kwargs), timeout)
+    return client_for(invoker._settings)
+
+
+@contextlib.contextmanager
+def redirected(invoker: SyncInvoker[Any], transport: "Transport") -> Iterator[None]:
+    """Send the pool's calls through `transport` while the block runs."""
+    outer, invoker._caller = invoker._caller, invoker._make_caller(transport)
+    try:
+        yield
+    finally:
+        invoker._caller = outer
+
+
+def _offload(make: Callable[..., Any], call: Callable[..., Any], fn: Any, timeout: float) -> Any:
+    budget = check_timeout(timeout)
+    if fn is None:
+        return lambda fn: _offload(make, call, fn, budget)
+    if not callable(fn):
+        raise TypeError(
+            f"offload takes a function, not {fn!r}. Write offload(fn), or offload(timeout=5)."
+        )
+    return make(call, fn, budget)
+
+
+def _check_errors(reset_on: Any) -> tuple[type[BaseException], ...]:
+    is_several = isinstance(reset_on, Iterable) and not isinstance(reset_on, str)
+    kinds = tuple(reset_on) if is_several else (reset_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ConfigError(
+            f"reset_on is {reset_on!r}. Pass exception classes, such as (OperationalError,)."
+        )
+    return kinds

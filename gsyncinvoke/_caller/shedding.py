@@ -11,6 +11,8 @@ _SPENT = 0.1
 
 
 class RunTimes:
+    """The latest run times of each action, as one process has seen them."""
+
     def __init__(self) -> None:
         self._recent: dict[str, deque[float]] = {}
 

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import ConfigError
+from .integration import Integration
 from .settings import Settings
 
 
 @dataclass(frozen=True)
 class PoolDefinition:
+    """A pool's settings, and those of its arguments that are the user's own objects."""
+
     settings: Settings
     factory: Callable[[], Any]
+    integrations: tuple[Integration, ...] = ()
+    reset_on: tuple[type[BaseException], ...] = ()
 
 
 @dataclass(frozen=True)

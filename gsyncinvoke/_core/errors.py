@@ -16,16 +16,27 @@ class Error(Exception):
 
 
 class ConfigError(Error):
-    """Bad settings or misuse. The message gives the remedy."""
+    """Bad settings or misuse. The message gives the remedy.
+
+    A method can raise it too, after it has had its effect.
+    """
 
 
 class InvokeError(Error):
-    """A call failed. ``status`` says at which stage, and may be set."""
+    """A call failed. ``status`` says at which stage, and may be set.
+
+    ``may_have_run`` is false only when it is certain that the method did not start.
+    """
 
     status: Status = Status.UNKNOWN
+    may_have_run: bool = True
 
-    def __init__(self, *args: object, status: Status | None = None) -> None:
+    def __init__(
+        self, *args: object, status: Status | None = None, may_have_run: bool | None = None
+    ) -> None:
         super().__init__(*args)
+        if may_have_run is not None:
+            self.may_have_run = may_have_run
         if status is not None:
             self.status = status
 
@@ -39,9 +50,13 @@ class InvokeTimeout(InvokeError, TimeoutError):
 class PoolBusy(InvokeTimeout):
     """No worker was free in time. The call never started, so it is safe to retry."""
 
+    may_have_run = False
+
 
 class PoolUnavailable(InvokeError):
     """No pool is running. The call never started."""
+
+    may_have_run = False
 
 
 class WorkerLost(InvokeError):
@@ -58,6 +73,8 @@ class WorkerLost(InvokeError):
 
 class ActionNotFound(InvokeError):
     """The driver has no public method of that name. Only its hooks ran."""
+
+    may_have_run = False
 
 
 class MessageTooLarge(InvokeError):

@@ -45,6 +45,8 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
 
 @dataclass(frozen=True)
 class Settings:
+    """What the supervisor, the workers and the callers all know of a pool. It travels as JSON."""
+
     name: str
     driver: str | None = None
     workers: int = 3
@@ -55,6 +57,10 @@ class Settings:
     max_waiting: int | None = None
     max_calls: int | None = None
     max_memory: int | None = None
+    cancel_abandoned: bool = False
+    preload: bool = False
+    max_workers: int | None = None
+    idle_timeout: float = 60.0
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip() and self.name.isprintable()):
@@ -63,7 +69,13 @@ class Settings:
             raise ConfigError(
                 f"after_timeout is {self.after_timeout!r}. Set it to 'reset', 'restart' or 'keep'."
             )
+        for name in ("cancel_abandoned", "preload"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} is {getattr(self, name)!r}. Set it to True or False.")
         check_count("workers", self.workers, 1, MAX_WORKERS)
+        if self.max_workers is not None:
+            check_count("max_workers", self.max_workers, self.workers, MAX_WORKERS)
+        check_seconds("idle_timeout", self.idle_timeout)
         check_seconds("kill_after", self.kill_after, zero=True)
         check_seconds("start_timeout", self.start_timeout)
         check_count("max_message_size", self.max_message_size, 1)

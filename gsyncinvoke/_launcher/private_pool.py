@@ -7,6 +7,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from .._caller.caller import Caller
 from .._caller.client import Client
 from .._core.settings import Settings
 from .._supervisor.spec import Spec, write_factory
@@ -22,18 +23,30 @@ class PrivatePool:
         #: Open only to this user, and removed with the pool.
         self.directory = directory
         self._client = client
-        self._settings = settings
+        self._caller = Caller(client, settings)
 
     def call(
-        self, action: str, args: tuple[Any, ...], timeout: float, queue_timeout: float | None = None
+        self,
+        action: str,
+        args: tuple[Any, ...],
+        timeout: float,
+        queue_timeout: float | None = None,
+        slot: int | None = None,
     ) -> Any:
-        """If `queue_timeout` is set, time in the queue does not count against `timeout`."""
-        message: Any = (action, None, args, {})
-        return self._client.call(self._settings, message, timeout, monotonic(), queue_timeout)
+        """If `queue_timeout` is set, time in the queue does not count against `timeout`.
+
+        If `slot` is set, the call waits for that slot's worker.
+        """
+        invocation: Any = (action, None, args, {})
+        return self._caller.call(invocation, timeout, monotonic(), queue_timeout, slot)
+
+    def retire(self, slot: int) -> None:
+        """Replace that slot's worker after its call."""
+        self._client.retire(slot)
 
     def renew(self) -> None:
-        """Replace each worker after its call."""
-        self._client.renew_workers()
+        for worker in self._client.worker_info():
+            self.retire(worker.index)
 
 
 @contextlib.contextmanager

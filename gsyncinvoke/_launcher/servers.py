@@ -11,7 +11,7 @@ import psutil
 from .._core.errors import PoolUnavailable
 from .._os.log import read_drop_counts
 from .._protocol import runtime
-from .._protocol.report import count_waiting, read_workers
+from .._protocol.report import count_waiting, read_histograms, read_workers
 from .._protocol.table import Table
 from .._supervisor.spec import drop_counts_path
 from .generation import BOOT
@@ -68,7 +68,7 @@ class RunningGeneration:
 
 
 def read_table(table: Table) -> dict[str, Any]:
-    waits, runs = table.histograms()
+    waits, runs = read_histograms(table)
     return {
         "size": table.size[0],
         "waiting": count_waiting(table),

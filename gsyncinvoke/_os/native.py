@@ -24,6 +24,16 @@ posix_spawn = _original("os", "posix_spawn")
 
 _LONGEST_POLL = 86400.0
 
+# These are held while nothing is wrong, which the check for a clean worker must know.
+wakeup_locks: list[Any] = []
+
+
+def make_wakeup_lock() -> Any:
+    """A held lock for a lasting thread of ours to sleep on. Releasing it wakes the thread."""
+    wakeup_locks.append(lock := allocate_lock())
+    lock.acquire()
+    return lock
+
 
 def poll_ms(seconds: float) -> float:
     """A timeout for ``poll``, which waits for ever below zero and overflows at 25 days."""

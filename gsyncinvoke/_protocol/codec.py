@@ -6,73 +6,137 @@ from typing import Any
 import cloudpickle
 
 from .._core.errors import MessageTooLarge, SerializationError
+from .._core.message import Message
 from .._core.text import describe_error, type_name
 
 # The pieces of one pickle, and their size together. Large bytes and arrays are pieces of their
 # own, which the pickler hands over without a copy.
 Payload = tuple[list[Any], int]
 
+NOTHING: Payload = ([b""], 0)
+# What a value's own code may raise while it is pickled or unpickled.
+PICKLE_ERRORS = (Exception, SystemExit)
+
 _BLAME_DEPTH = 8
 # These need nothing of cloudpickle, whose pickler costs more to build than they do to pickle.
 _PLAIN = frozenset((type(None), bool, int, float, str))
+_FRAME_HEADER = 9
 
 
-class _Pieces(list[Any]):
-    write = list.append
+class OverLimit(BaseException):
+    """Stops a pickler. Its argument is the size that the pickle has at least."""
 
 
-def encode_call(message: tuple[str, Any, tuple[Any, ...], dict[str, Any]], limit: int) -> Payload:
-    action, target, args, kwargs = message
-    is_plain = not kwargs and type(target) in _PLAIN and _PLAIN.issuperset(map(type, args))
-    return _encode(message, is_plain, limit, "The call to", action)
+class Pieces(list[Any]):
+    """The file that a pickler writes to. It stops the pickler at `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.size = 0
+        self._is_data_next = False
+
+    def write(self, piece: Any) -> None:
+        if type(piece) is not bytes:
+            piece = pickle.PickleBuffer(piece).raw()
+        self.size += len(piece)
+        # The pickler copies a large string whole, but it first writes how long the string is.
+        coming = 0 if self._is_data_next else _announced_length(piece)
+        self._is_data_next = coming > 0
+        if self.size + coming > self.limit:
+            raise OverLimit(self.size + coming)
+        self.append(piece)
+
+
+def _announced_length(piece: bytes) -> int:
+    """Large data stands between a pickle's frames, after an opcode and 4 or 8 bytes of length."""
+    start = 2 if piece[:1] == pickle.PROTO else 0
+    if piece[start : start + 1] == pickle.FRAME:
+        start += _FRAME_HEADER + int.from_bytes(piece[start + 1 : start + _FRAME_HEADER], "little")
+    # Up to three bytes of opcodes get no frame.
+    rest = len(piece) - start
+    return 0 if rest < 5 else int.from_bytes(piece[-4 if rest < 9 else -8 :], "little")
+
+
+def encode_call(message: Message, limit: int) -> Payload:
+    action, target, args, kwargs, carried = message
+    is_plain = not (kwargs or carried) and type(target) in _PLAIN
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) not in _PLAIN:
+            is_plain = False
+        elif type(value) is str and len(value) > limit:
+            raise _too_large(len(value), limit, action, False)
+    return _encode(message, is_plain, limit, action, False)
 
 
 def encode_result(value: object, limit: int, action: str) -> Payload:
-    return _encode(value, type(value) in _PLAIN, limit, "The result of", action)
+    if type(value) is str and len(value) > limit:
+        raise _too_large(len(value), limit, action, True)
+    return _encode(value, type(value) in _PLAIN, limit, action, True)
 
 
-def _encode(value: object, is_plain: bool, limit: int, what: str, action: str) -> Payload:
+def _encode(value: object, is_plain: bool, limit: int, action: str, is_result: bool) -> Payload:
     if is_plain and (size := len(data := pickle.dumps(value, 5))) <= limit:
         return [data], size
-    pieces: list[Any] = _Pieces()
+    pieces = Pieces(limit)
     try:
         cloudpickle.Pickler(pieces, 5).dump(value)
-    except Exception as error:
+    except OverLimit as over:
+        raise _too_large(over.args[0], limit, action, is_result) from None
+    except PICKLE_ERRORS as error:
         raise SerializationError(
-            f"{what} {action!r} cannot travel: a value of type {_blame(value)} cannot be pickled "
-            f"({describe_error(error)}). Pass plain data taken from it instead."
+            f"{_subject(action, is_result)} cannot travel: a value of type {_blame(value, limit)} "
+            f"cannot be pickled ({describe_error(error)}). Pass plain data taken from it instead.",
+            may_have_run=is_result,
         ) from error
-    if len(pieces) == 1:
-        size = len(pieces[0])
-    else:
-        pieces = [pickle.PickleBuffer(piece).raw() for piece in pieces]
-        size = sum(map(len, pieces))
-    if size > limit:
-        raise MessageTooLarge(
-            f"{what} {action!r} takes {size} bytes, over the limit of {limit} bytes. "
-            "Send less at a time, or raise max_message_size."
-        )
-    return pieces, size
+    return pieces, pieces.size
 
 
-def _blame(value: object, depth: int = 0) -> str:
+def copy_pieces(payload: Payload) -> Payload:
+    """A payload that stays as it is when the caller changes a bytearray or an array."""
+    return [bytes(piece) for piece in payload[0]], payload[1]
+
+
+def _subject(action: str, is_result: bool) -> str:
+    return f"The {'result of' if is_result else 'call to'} {action!r}"
+
+
+def _too_large(size: int, limit: int, action: str, is_result: bool) -> MessageTooLarge:
+    return MessageTooLarge(
+        f"{_subject(action, is_result)} takes {size} bytes or more, over the limit of {limit} "
+        "bytes. Send less at a time, or raise max_message_size.",
+        may_have_run=is_result,
+    )
+
+
+def _blame(value: object, limit: int, depth: int = 0) -> str:
     """The type of the outermost value that cannot be pickled and is not a mere container."""
     kind = type(value)
     if kind in (tuple, list, set, dict) and depth < _BLAME_DEPTH:
         parts: Any = value
         for part in parts.values() if kind is dict else parts:
             try:
-                cloudpickle.dumps(part)
-            except Exception:
-                return _blame(part, depth + 1)
+                cloudpickle.Pickler(Pieces(limit), 5).dump(part)
+            except OverLimit:
+                break
+            except PICKLE_ERRORS:
+                return _blame(part, limit, depth + 1)
     # A proxy, such as Flask's `request`, gives its target's class.
     if value.__class__ is not kind:
         return f"{type_name(value.__class__)} (behind a {type_name(kind)})"
     return type_name(kind)
 
 
-def unreadable(what: str, error: Exception) -> SerializationError:
-    return SerializationError(
-        f"{what} cannot be unpickled ({describe_error(error)}). Its type must be importable, and "
-        "able to rebuild itself, in both the caller and the worker."
+def unreadable(action: str, error: BaseException, *, is_result: bool) -> SerializationError:
+    what = f"The result of {action!r}" if is_result else f"An argument of the call to {action!r}"
+    if isinstance(error, MemoryError):
+        remedy = "The process is out of memory. Send less at a time."
+    else:
+        remedy = (
+            "Its type must be importable, and able to rebuild itself, in both the caller and the "
+            "worker."
+        )
+    problem = SerializationError(
+        f"{what} cannot be unpickled ({describe_error(error)}). {remedy}", may_have_run=is_result
     )
+    problem.__cause__ = error
+    return problem

@@ -1,45 +1,70 @@
-"""Frames on a Unix socket.
+"""The format of a frame: a header, the action's name, and a pickle if it is small."""
 
-One frame at most is in flight on a connection, and each fits the socket's buffer, so nobody ever
-waits to send. A pickle too large for that goes through the connection's spool.
-"""
-
-import _socket
-import errno
-import os
-import pickle
 import struct
-from typing import Any
+from typing import NamedTuple
 
-from .._os import native
-from .codec import Payload
-from .shared_buffer import SharedBuffer
+from .table import NAME_BYTES
 
-# Caller to worker.
-CALL, NEXT = 1, 2
-# Worker to caller. STALE and EXPIRED say that the call was not started.
-VALUE, FAILURE, STALE, EXPIRED, STREAM, ITEM = range(3, 9)
+# From a caller.
+CALL = 1  # Run this message. In a session: one of its calls.
+ASK = 2  # Reserve this worker's slot for me when it is my turn.
+NEXT = 3  # Make the next item of a stream.
+END = 4  # The session's block has ended.
+ABORT = 5  # The stream is closed, or the session's block has failed.
+# From a worker.
+VALUE = 6
+FAILURE = 7
+STREAM = 8  # The method is a generator.
+ITEM = 9
+GRANT = 10  # Answers ASK, with the ticket.
+STALE = 11  # Not started: the claim was taken back.
+EXPIRED = 12  # Not started: the deadline has passed.
 
-LAST = 1
+# The flags of a reply.
+PINNED = 1  # The worker waits for another frame on this connection.
+LEAVING = 2  # The worker takes no further call.
 
+# A larger pickle goes through the connection's shared buffer.
 INLINE_LIMIT = 48 * 1024
-NOTHING: Payload = ([b""], 0)
 
-_MAGIC = b"gsi1"
-_HEADER = struct.Struct("<4sBHqddQ")
+_MAGIC = b"gsi2"
+_HEADER = struct.Struct("<4sBBHqdddQB")
 _HEADER_SIZE = _HEADER.size
-_LARGEST_FRAME = _HEADER_SIZE + INLINE_LIMIT
-_DESCRIPTOR = struct.Struct("i")
-_DESCRIPTOR_SPACE = _socket.CMSG_SPACE(_DESCRIPTOR.size)
+LARGEST_FRAME = _HEADER_SIZE + NAME_BYTES + INLINE_LIMIT
 
-# Kind, seat, ticket, two times, and the pickle (None: it is in the spool). The times are the
-# deadline and the arrival in a call; a reply has the seconds that it ran in the first, and
-# LAST for its seat if the worker is leaving.
-Frame = tuple[int, int, int, float, float, bytes | None]
+
+class Frame(NamedTuple):
+    """A field that a kind of frame has no use for is 0."""
+
+    kind: int
+    flags: int
+    entry: int  # the calling process
+    ticket: int
+    deadline: float
+    arrival: float
+    ran: float  # seconds, in a reply
+    size: int  # of the pickle
+    action: bytes  # so that it can be shown before the pickle is loaded
+    body: bytes | None  # None: the pickle is in the shared buffer
 
 
 class BadFrame(ConnectionError):
-    pass
+    """What arrived is not a frame, so the connection cannot be used any more."""
+
+
+def action_name(action: str) -> bytes:
+    return action.encode(errors="replace")[:NAME_BYTES]
+
+
+def request_header(
+    kind: int, entry: int, ticket: int, deadline: float, arrival: float, size: int, action: bytes
+) -> bytes:
+    fields = _HEADER.pack(_MAGIC, kind, 0, entry, ticket, deadline, arrival, 0, size, len(action))
+    return fields + action
+
+
+def reply_header(kind: int, flags: int, ticket: int, ran: float, size: int) -> bytes:
+    return _HEADER.pack(_MAGIC, kind, flags, 0, ticket, 0, 0, ran, size, 0)
 
 
 def parse(data: bytes) -> Frame | None:
@@ -48,95 +73,18 @@ def parse(data: bytes) -> Frame | None:
         if not _MAGIC.startswith(data[: len(_MAGIC)]):
             raise BadFrame("not a frame")
         return None
-    magic, kind, seat, ticket, first, second, size = _HEADER.unpack_from(data)
-    inline = size <= INLINE_LIMIT
-    missing = _HEADER_SIZE + (size if inline else 0) - len(data)
-    if magic != _MAGIC or missing < 0:
+    magic, kind, flags, entry, ticket, deadline, arrival, ran, size, name = _HEADER.unpack_from(
+        data
+    )
+    start = _HEADER_SIZE + name
+    is_inline = size <= INLINE_LIMIT
+    missing = start + (size if is_inline else 0) - len(data)
+    if magic != _MAGIC or missing < 0 or name > NAME_BYTES:
         raise BadFrame("not a frame")
     if missing:
         return None
-    return kind, seat, ticket, first, second, data[_HEADER_SIZE:] if inline else None
-
-
-class Channel:
-    def __init__(self, sock: _socket.socket, directory: str) -> None:
-        sock.setblocking(False)
-        # macOS starts with 8 KiB.
-        sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 4 * INLINE_LIMIT)
-        sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVBUF, 4 * INLINE_LIMIT)
-        self.sock = sock
-        self.fd = sock.fileno()
-        self.partial = b""
-        self.spool: SharedBuffer | None = None
-        self._unshared_spool: int | None = None
-        self._directory = directory
-
-    def pack(
-        self, kind: int, seat: int, ticket: int, first: float, second: float, payload: Payload
-    ) -> bytes:
-        pieces, size = payload
-        header = _HEADER.pack(_MAGIC, kind, seat, ticket, first, second, size)
-        if size <= INLINE_LIMIT:
-            return header + b"".join(pieces)
-        if self.spool is None:
-            self.spool = SharedBuffer.create(self._directory)
-            self._unshared_spool = self.spool.fd
-        self.spool.write(pieces, size)
-        return header
-
-    def send(self, frame: bytes) -> None:
-        if self._unshared_spool is None:
-            sent = self.sock.send(frame)
-        else:
-            descriptor = _DESCRIPTOR.pack(self._unshared_spool)
-            sent = self.sock.sendmsg(
-                [frame], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)]
-            )
-            self._unshared_spool = None
-        if sent < len(frame):
-            raise BadFrame("the socket took only part of a frame")
-
-    def receive(self) -> Frame | None:
-        """The next frame, or None if it is not all here. OSError ends the connection."""
-        try:
-            data, extras, flags, _ = self.sock.recvmsg(_LARGEST_FRAME, _DESCRIPTOR_SPACE)
-        except BlockingIOError:
-            return None
-        if flags & _socket.MSG_CTRUNC:
-            # Going on would leave the two ends with different spools.
-            raise OSError(errno.EMFILE, "No descriptor is free for a large message; see ulimit -n")
-        if extras:
-            self._adopt_spool(extras[0][2])
-        if not data:
-            raise ConnectionResetError("the other side closed the connection")
-        data = self.partial + data
-        frame = parse(data)
-        self.partial = data if frame is None else b""
-        return frame
-
-    def load(self, body: bytes | None) -> Any:
-        if body is not None:
-            return pickle.loads(body)
-        if self.spool is None:
-            raise BadFrame("a large message came with no spool")
-        return self.spool.load()
-
-    def skip(self, body: bytes | None) -> None:
-        """Leave a message unread, and let its memory be given back."""
-        if body is None and self.spool is not None:
-            self.spool.mark_read()
-
-    def close(self) -> None:
-        self.sock.close()
-        if self.spool is not None:
-            self.spool.close()
-            self.spool = None
-
-    def _adopt_spool(self, descriptors: bytes) -> None:
-        for (fd,) in _DESCRIPTOR.iter_unpack(descriptors):
-            if self.spool is None:
-                os.set_inheritable(fd, False)
-                self.spool = SharedBuffer(fd)
-            else:
-                native.close(fd)
-                raise BadFrame("a second spool")
+    action, body = data[_HEADER_SIZE:start], data[start:] if is_inline else None
+    # Twice as fast as Frame(...).
+    return tuple.__new__(
+        Frame, (kind, flags, entry, ticket, deadline, arrival, ran, size, action, body)
+    )

@@ -1,124 +1,173 @@
-"""Exceptions on their way from a worker to a caller, with their tracebacks and causes."""
+"""Exceptions on their way from a worker to a caller, with their tracebacks, causes and members.
 
-import copyreg
-import io
+Attributes are set through BaseException itself, because a frozen dataclass can be an exception.
+"""
+
 import pickle
 import traceback
-from types import FunctionType, TracebackType
+from types import TracebackType
 from typing import Any, NamedTuple
 
-import cloudpickle
 import tblib
 
-from .._core.errors import RemoteError
+from .._core.errors import InvokeError, RemoteError
 from .._core.text import describe_error
+from . import exception_pickling
+from .codec import PICKLE_ERRORS, OverLimit, Payload
 
 _MAX_FRAMES = 100
-_MAX_CAUSES = 10
+_MAX_DEPTH = 20
 _MAX_SUMMARY = 4000
+_MAX_NAMED_PARTS = 10
+# What a Failure takes besides its parts.
+_OVERHEAD = 100
+
+_set = BaseException.__setattr__
 
 
 class Failure(NamedTuple):
-    """Each exception of a chain is pickled apart, so that a bad one spoils only itself."""
+    """One exception. Each is pickled apart, so that a bad one spoils only itself."""
 
     pickled: bytes | None
     summary: str
+    dropped: list[str]
     frames: dict[str, Any] | None
+    members: "list[Failure]"
     cause: "Failure | None"
     is_direct_cause: bool
 
 
-def pack(error: BaseException, limit: int, depth: int = 0) -> Failure:
-    summary = describe_error(error)[:_MAX_SUMMARY]
-    pickled = None
-    # Raising KeyboardInterrupt or GreenletExit in the caller would stop the wrong thing.
-    if isinstance(error, Exception):
-        try:
-            _Pickler(file := io.BytesIO(), 5).dump(error)
-        except Exception as problem:
-            summary += f" (it cannot be pickled: {describe_error(problem)})"
-        else:
-            if file.tell() <= limit:
-                pickled = file.getvalue()
-            else:
-                summary += f" (it takes {file.tell()} bytes; max_message_size is {limit})"
-    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return Failure(
-        pickled,
-        summary,
-        _last_frames(error.__traceback__),
-        pack(cause, limit, depth + 1) if cause is not None and depth < _MAX_CAUSES else None,
-        error.__cause__ is not None,
-    )
+def encode(error: BaseException, limit: int, *, may_have_run: bool) -> Payload:
+    data = pickle.dumps((_Packer(limit).pack(error, 0), may_have_run), 5)
+    # Its frames hold the arguments in a cycle, and an idle worker collects no garbage.
+    _set(error, "__traceback__", None)
+    return [data], len(data)
 
 
-def unpack(failure: Failure) -> Exception:
-    error: Exception = RemoteError(failure.summary)
-    if failure.pickled is not None:
-        try:
-            rebuilt = pickle.loads(failure.pickled)
-        except Exception as problem:
-            error = RemoteError(f"{failure.summary} (not rebuilt: {describe_error(problem)})")
-        else:
-            error = rebuilt if isinstance(rebuilt, Exception) else error
-    if failure.cause is not None:
-        link = "__cause__" if failure.is_direct_cause else "__context__"
-        # Not setattr: a frozen dataclass can be an exception.
-        BaseException.__setattr__(error, link, unpack(failure.cause))
-    if failure.frames is None:
-        return error
-    return error.with_traceback(tblib.Traceback.from_dict(failure.frames).as_traceback())
-
-
-def _last_frames(trace: TracebackType | None) -> dict[str, Any] | None:
-    last = None
-    for frame, line in reversed(list(traceback.walk_tb(trace))[-_MAX_FRAMES:]):
-        # The alarm can land on a loop's jump, which has no line.
-        last = TracebackType(last, frame, frame.f_lasti, line or frame.f_code.co_firstlineno)
-    try:
-        return None if last is None else dict(tblib.Traceback(last).to_dict())
-    except Exception:
-        return None
-
-
-def _written_in_python(kind: type, *methods: str) -> bool:
-    return any(isinstance(getattr(kind, name), FunctionType) for name in methods)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """By default an exception is rebuilt as ``cls(*args)``, which fails or garbles the message
-    whenever ``__init__`` takes anything but ``args``. This goes round ``__init__``."""
-
-    def reducer_override(self, value: object) -> Any:
-        kind = type(value)
-        if (
-            isinstance(value, BaseException)
-            and kind not in copyreg.dispatch_table
-            and not _written_in_python(kind, "__reduce__", "__reduce_ex__")
-        ):
-            reduced: Any = value.__reduce__()
-            maker, args, *rest = reduced
-            if maker is kind:
-                state = dict(rest[0] or {}) if rest else {}
-                for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
-                    if hasattr(value, name):
-                        state[name] = getattr(value, name)
-                return _rebuild, (kind, args), state or None, None, None, _restore
-        return super().reducer_override(value)
-
-
-def _rebuild(kind: Any, args: tuple[object, ...]) -> Any:
-    base = kind
-    while _written_in_python(base, "__new__", "__init__"):
-        base = base.__base__
-    error = base.__new__(kind, *args)
-    base.__init__(error, *args)
+def decode(message: tuple[Failure, bool]) -> Exception:
+    error = _unpack(message[0], {})
+    if isinstance(error, InvokeError):
+        # Its own value speaks of another call, if the method let another pool's error through.
+        _set(error, "may_have_run", message[1])
     return error
 
 
-def _restore(error: Any, state: dict[str, object]) -> None:
-    if type(error).__setstate__ is not BaseException.__setstate__:
-        error.__setstate__(state)
-    else:
-        for name, value in state.items():
-            BaseException.__setattr__(error, name, value)
+class _Packer:
+    """Packs an exception and all that it links to, within one limit for all of them.
+
+    The exception itself comes first, and always has at least its summary.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._room = limit
+        # None while that exception is being packed, which is how a cycle is cut.
+        self._packed: dict[int, Failure | None] = {}
+
+    def pack(self, error: BaseException, depth: int) -> Failure:
+        self._packed[id(error)] = None
+        summary = describe_error(error)[:_MAX_SUMMARY]
+        self._room -= len(summary) + _OVERHEAD
+        frames = self._frames(error.__traceback__)
+        members = _members(error)
+        pickled, dropped, packed_members = None, list[str](), []
+        # Raising KeyboardInterrupt or GreenletExit in the caller would stop the wrong thing.
+        if isinstance(error, Exception):
+            try:
+                pickled, dropped = exception_pickling.dumps(error, members, self._room)
+                self._room -= len(pickled)
+                packed_members = [self._member(member, depth + 1) for member in members]
+            except OverLimit:
+                pickled = None
+                summary += f" (it does not fit in max_message_size, {self._limit} bytes)"
+            except PICKLE_ERRORS as problem:
+                summary += f" (it cannot be pickled: {describe_error(problem)})"
+        is_direct = error.__cause__ is not None
+        hides_context = error.__suppress_context__
+        cause = error.__cause__ if is_direct else None if hides_context else error.__context__
+        failure = self._packed[id(error)] = Failure(
+            pickled,
+            summary,
+            dropped[:_MAX_NAMED_PARTS],
+            frames,
+            packed_members,
+            None if cause is None else self._linked(cause, depth + 1),
+            is_direct,
+        )
+        return failure
+
+    def _linked(self, error: BaseException, depth: int) -> Failure | None:
+        if id(error) in self._packed:
+            return self._packed[id(error)]
+        return self.pack(error, depth) if depth < _MAX_DEPTH and self._room > _MAX_SUMMARY else None
+
+    def _member(self, error: BaseException, depth: int) -> Failure:
+        if (failure := self._linked(error, depth)) is not None:
+            return failure
+        summary = describe_error(error)[:_OVERHEAD]
+        self._room -= len(summary) + _OVERHEAD
+        if self._room < 0:
+            raise OverLimit
+        return Failure(None, summary, [], None, [], None, False)
+
+    def _frames(self, trace: TracebackType | None) -> dict[str, Any] | None:
+        last = None
+        for frame, line in reversed(list(traceback.walk_tb(trace))[-_MAX_FRAMES:]):
+            # The alarm can land on a loop's jump, which has no line.
+            last = TracebackType(last, frame, frame.f_lasti, line or frame.f_code.co_firstlineno)
+        try:
+            frames = None if last is None else dict(tblib.Traceback(last).to_dict())
+            size = len(pickle.dumps(frames, 5))
+        except Exception:
+            return None
+        if size > self._room * 3 // 4:
+            return None
+        self._room -= size
+        return frames
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    # By name, so that the backport for Python 3.10 counts too.
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
+
+
+def _unpack(failure: Failure, known: dict[int, Exception]) -> Exception:
+    if id(failure) not in known:
+        error = known[id(failure)] = _rebuild(
+            failure, [_unpack(member, known) for member in failure.members]
+        )
+        if failure.cause is not None:
+            link = "__cause__" if failure.is_direct_cause else "__context__"
+            _set(error, link, _unpack(failure.cause, known))
+        if failure.frames is not None:
+            _set(error, "__traceback__", tblib.Traceback.from_dict(failure.frames).as_traceback())
+    return known[id(failure)]
+
+
+def _rebuild(failure: Failure, members: list[Exception]) -> Exception:
+    if failure.pickled is None:
+        return RemoteError(failure.summary)
+    try:
+        error = exception_pickling.loads(failure.pickled, members)
+    except PICKLE_ERRORS as problem:
+        return RemoteError(f"{failure.summary} (not rebuilt: {describe_error(problem)})")
+    if not isinstance(error, Exception):
+        return RemoteError(failure.summary)
+    if failure.dropped:
+        note = f"These parts could not travel from the worker: {', '.join(failure.dropped)}."
+        if describe_error(error)[:_OVERHEAD] != failure.summary[:_OVERHEAD]:
+            error = _with_text(error, failure.summary.partition(": ")[2])
+        _set(error, "__notes__", [*vars(error).get("__notes__", ()), note])
+    return error
+
+
+def _with_text(error: Exception, text: str) -> Exception:
+    """Its own `__str__` needs a part that was dropped, so a subclass of the same name has one."""
+    kind: Any = type(error)
+    try:
+        members = {"__str__": lambda _: text, "__slots__": (), "__module__": kind.__module__}
+        twin = type(kind)(kind.__name__, (kind,), {**members, "__qualname__": kind.__qualname__})
+        _set(error, "__class__", twin)
+    except Exception:
+        pass  # A built-in class, or one that refuses subclasses. It keeps the text that it has.
+    return error

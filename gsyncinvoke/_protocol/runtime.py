@@ -23,20 +23,25 @@ TEMP_DIR_REMEDY = (
 
 
 class Runtime:
+    """The paths in one runtime directory, and its locks."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     def table(self, pool: int) -> str:
         return f"{self.path}/{pool}.table"
 
-    def seats(self, pool: int) -> str:
-        return f"{self.path}/{pool}.seats"
+    def entries(self, pool: int) -> str:
+        return f"{self.path}/{pool}.entries"
 
-    def worker(self, pool: int, row: int) -> str:
-        return f"{self.path}/{pool}.w{row}"
+    def worker(self, pool: int, slot: int) -> str:
+        return f"{self.path}/{pool}.w{slot}"
 
-    def bell(self, pool: int, seat: int) -> str:
-        return f"{self.path}/{pool}.b{seat}"
+    def worker_wakeup(self, pool: int, slot: int) -> str:
+        return f"{self.path}/{pool}.k{slot}"
+
+    def caller_wakeup(self, pool: int, entry: int) -> str:
+        return f"{self.path}/{pool}.c{entry}"
 
     def read_manifest(self) -> dict[str, Any]:
         with open(f"{self.path}/manifest", encoding="utf-8") as file:
@@ -92,7 +97,7 @@ def create(temp_dir: str, uid: int, gid: int) -> tuple[Runtime, int]:
     """A new directory, and the descriptor that holds it."""
     while True:
         runtime = Runtime(os.path.join(temp_dir, f"gsyncinvoke.{os.urandom(4).hex()}"))
-        if len(os.fsencode(runtime.bell(99, 9999))) > _LONGEST_ADDRESS:
+        if len(os.fsencode(runtime.caller_wakeup(99, 9999))) > _LONGEST_ADDRESS:
             raise ConfigError(f"The path {temp_dir} is too long for sockets. {TEMP_DIR_REMEDY}")
         try:
             os.mkdir(runtime.path, 0o700)
@@ -155,9 +160,17 @@ def unix_socket(kind: int, address: str | None = None) -> _socket.socket:
     return sock
 
 
-def ring(sock: _socket.socket, bell: str) -> None:
-    """Wake a calling process. A full bell has been rung already; a missing one has no owner."""
+def wake(sock: _socket.socket, address: str) -> None:
+    """A full wakeup socket has been written to already, and a missing one has no process."""
     try:  # noqa: SIM105 - on the path of a call
-        sock.sendto(b"!", bell)
+        sock.sendto(b"!", address)
+    except OSError:
+        pass
+
+
+def drain(sock: _socket.socket) -> None:
+    try:
+        while True:
+            sock.recv(1)
     except OSError:
         pass

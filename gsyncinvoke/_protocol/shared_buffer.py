@@ -3,16 +3,15 @@
 It dies with its connection, so a caller that gave up cannot touch a later call's bytes.
 
 A copy through a mapping is over twice as fast as a system call, but touching a page that cannot be
-had is a SIGBUS. So a spool grows by ``pwrite``, where no room is an error, and only pages that it
-already has are written through the mapping, under a lock that keeps `release` away.
+had is a SIGBUS. So a buffer grows by ``pwrite``, where no room is an error, and only pages that it
+already has are written through the mapping. A writer holds a lock that keeps `release` away.
 """
 
 import contextlib
-import fcntl
 import mmap
 import os
 import pickle
-from collections.abc import Iterator
+from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
 from typing import Any
 
 from .._os import native
@@ -22,9 +21,12 @@ _READ = b"\0"
 
 
 class SharedBuffer:
+    """One end's view of the memory. It holds one message at a time."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._mapping: mmap.mmap | None = None
+        self._largest_recent = 0
 
     @classmethod
     def create(cls, directory: str) -> "SharedBuffer":
@@ -37,30 +39,46 @@ class SharedBuffer:
         return cls(fd)
 
     def write(self, pieces: list[Any], size: int) -> None:
-        if self._overwrite(pieces, size):
-            return
-        offset = 0
-        for piece in pieces:
-            rest = memoryview(piece)
-            while rest:
-                written = os.pwrite(self.fd, rest, offset)
-                offset += written
-                rest = rest[written:]
+        """Raises BlockingIOError if the other end is releasing the memory just now."""
+        # Before the lock: a mapping has a descriptor of its own, and closing an old one unlocks.
+        self._map(size)
+        lockf(self.fd, LOCK_EX | LOCK_NB)
+        try:
+            status = os.fstat(self.fd)
+            if self._mapping is not None and size <= status.st_size <= status.st_blocks * 512:
+                self._mapping.seek(0)
+                for piece in pieces:
+                    self._mapping.write(piece)
+                return
+            offset = 0
+            for piece in pieces:
+                rest = memoryview(piece)
+                while rest:
+                    written = os.pwrite(self.fd, rest, offset)
+                    offset += written
+                    rest = rest[written:]
+        finally:
+            lockf(self.fd, LOCK_UN)
 
-    def load(self) -> Any:
+    def load(self, size: int) -> Any:
         try:
             # No lock is needed: an unread message is never released. That does not hold for a
             # forked child that resumes its parent's load, so an unpickler must not yield to a fork.
-            size = os.fstat(self.fd).st_size
             self._map(size)
             # Never in a local, where a traceback would keep it and its descriptor.
             if self._mapping is not None:
                 return pickle.loads(memoryview(self._mapping)[:size])
-            with open(self.fd, "rb", closefd=False) as file:
-                file.seek(0)
+            with self._open() as file:
                 return pickle.load(file)
         finally:
             self.mark_read()
+
+    def take_back(self, size: int) -> bytes:
+        """A copy of the message that this end wrote, and that the other will never read."""
+        with self._open() as file:
+            data: bytes = file.read(size)
+        self.mark_read()
+        return data
 
     def mark_read(self) -> None:
         os.pwrite(self.fd, _READ, 0)
@@ -68,11 +86,23 @@ class SharedBuffer:
     def holds_memory(self) -> bool:
         return os.fstat(self.fd).st_size > 0
 
-    def release(self) -> None:
-        """Give the memory back, unless the other side is writing, or has yet to read."""
-        with self._try_lock() as is_locked:
-            if is_locked and os.pread(self.fd, 1, 0) == _READ:
+    def release_if_unused(self) -> bool:
+        """Release it if no message since the last look needed half of it. Returns whether so."""
+        needed, self._largest_recent = self._largest_recent, 0
+        return os.fstat(self.fd).st_size > 2 * needed and self.release()
+
+    def release(self) -> bool:
+        """Give the memory back, unless the other end is writing, or has yet to read."""
+        try:
+            lockf(self.fd, LOCK_EX | LOCK_NB)
+        except OSError:
+            return False
+        try:
+            if is_read := os.pread(self.fd, 1, 0) == _READ:
                 os.ftruncate(self.fd, 0)
+            return is_read
+        finally:
+            lockf(self.fd, LOCK_UN)
 
     def unmap(self) -> None:
         # Not closed outright: a load that has yielded may still be reading it.
@@ -82,38 +112,17 @@ class SharedBuffer:
         self.unmap()
         native.close(self.fd)
 
-    def _overwrite(self, pieces: list[Any], size: int) -> bool:
-        # Before the lock: a mapping has a descriptor of its own, and closing an old one unlocks.
-        self._map(size)
-        if (mapping := self._mapping) is None:
-            return False
-        with self._try_lock() as is_locked:
-            status = os.fstat(self.fd)
-            if not is_locked or not size <= status.st_size <= status.st_blocks * 512:
-                return False
-            mapping.seek(0)
-            for piece in pieces:
-                mapping.write(piece)
-        return True
+    def _open(self) -> Any:
+        os.lseek(self.fd, 0, os.SEEK_SET)
+        return open(self.fd, "rb", closefd=False)
 
     def _map(self, size: int) -> None:
         """Leaves no mapping if the file is shorter, or no descriptor or address space is free."""
+        self._largest_recent = max(self._largest_recent, size)
         if self._mapping is not None and len(self._mapping) >= size:
             return
         self.unmap()
-        # On macOS the spool is a real file, which Python flushes to the disk before it maps it.
+        # On macOS the buffer is a real file, which Python flushes to the disk before it maps it.
         if hasattr(os, "memfd_create"):
             with contextlib.suppress(OSError, ValueError):
                 self._mapping = mmap.mmap(self.fd, size)
-
-    @contextlib.contextmanager
-    def _try_lock(self) -> Iterator[bool]:
-        try:
-            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            fcntl.lockf(self.fd, fcntl.LOCK_UN)

@@ -1,12 +1,13 @@
 """The supervisor's side of a pool: its table and its slots."""
 
-import os
 import signal
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
 from .._os.children import Children
 from .._os.log import LogFile
+from .._protocol import slots
+from .._protocol.counters import Counters
 from .._protocol.runtime import Runtime
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
@@ -35,8 +36,7 @@ class Pool:
         self._children = children
         self._log_file = log_file
         self._table = Table(runtime.table(number), create=True)
-        self._table.size[0] = self._table.size[0] or settings.workers
-        self._table.supervisor[0] = os.getpid()
+        slots.resize(self._table, self._table.size[0] or settings.workers)
         self._slots: list[Slot] = []
         self._closed = False
 
@@ -45,9 +45,11 @@ class Pool:
         table = self._table
         for row in range(MAX_WORKERS):
             if table.state[row] != State.EMPTY:
-                table.lost[row] += table.state[row] == State.BUSY
-                table.restarts[row] += 1
-                table.bury(row, -signal.SIGKILL)
+                counters = Counters(table, row)
+                if table.state[row] == State.BUSY:
+                    counters.end_call("lost", 0.0)
+                counters.count_restart()
+                slots.SupervisorSlot(table, row).record_exit(-signal.SIGKILL)
                 # Any later, and the pid may be another process's.
                 if just_died and table.pid[row]:
                     process_tree.kill_session(table.pid[row])
@@ -83,7 +85,7 @@ class Pool:
 
     def configure(self, settings: Settings, now: float) -> None:
         if settings.workers != self.settings.workers:
-            self._table.size[0] = settings.workers
+            slots.resize(self._table, settings.workers)
         if settings != self.settings:
             self.renew(now)
         self.settings, self._closed = settings, False
@@ -100,10 +102,11 @@ class Pool:
         return WorkerConfig(
             runtime=self._runtime,
             number=self.number,
-            row=row,
+            slot=row,
             settings=self.settings,
             modules=self._spec.modules,
             factory=self._spec.private_factory,
+            argument=(self._runtime, self._spec.modules),
             max_calls=limit,
             log_file=self._log_file,
             watch=self._spec.watch,

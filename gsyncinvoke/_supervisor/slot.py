@@ -7,6 +7,9 @@ from functools import partial
 from .._core.text import describe_exit
 from .._os.children import Child, Children
 from .._os.log import log
+from .._protocol import slots
+from .._protocol.counters import Counters, Outcome
+from .._protocol.report import current_action
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
 from .._worker.serve import serve
@@ -28,6 +31,10 @@ class Slot:
     ) -> None:
         self._table = table
         self._row = row
+        self._cells = slots.SupervisorSlot(table, row)
+        self._counters = Counters(table, row)
+        # The ticket of a claim that has not become a call, and when it was first seen.
+        self._stalled = (0, math.inf)
         self._children = children
         self._make_post = make_post
         self._backoff = Backoff()
@@ -75,7 +82,7 @@ class Slot:
         if (child := self.child) is None:
             return
         if not self._table.retire[self._row]:
-            self._table.retire[self._row] = 1
+            slots.ask_to_retire(self._table, self._row)
             child.nudge()
         state = self._table.state[self._row]
         if state == State.STARTING and (grace != ENDLESS or not self._ready):
@@ -91,21 +98,21 @@ class Slot:
     def _start(self, now: float) -> None:
         table, row = self._table, self._row
         post = self._post = self._make_post(row, self._is_first)
-        table.pid[row] = table.retire[row] = 0
-        table.hold(row, State.STARTING, now, now + post.settings.start_timeout)
+        self._cells.begin_start(now, now + post.settings.start_timeout)
         self._ready, self._condemned, self._verdict, self._gone_by = False, None, None, math.inf
         self._calls_at_start = table.calls[row]
         title = f"gsyncinvoke: worker {post.settings.name} {row}"
         try:
             self.child = self._children.fork(title, partial(serve, post))
         except OSError as error:
-            table.hold(row, State.EMPTY, now, 0.0)
+            self._cells.record_exit(1)
             self.failure = f"Pool {post.settings.name!r} worker {row} cannot be forked: {error}"
             self._not_before = now + self._backoff.after_death(started=False, worked=False, lived=0)
             log.error("%s", self.failure)
             return
-        table.pid[row] = self.child.pid
-        table.restarts[row] += not self._is_first
+        self._cells.set_pid(self.child.pid)
+        if not self._is_first:
+            self._counters.count_restart()
         self._is_first = False
 
     def _note_ready(self, child: Child) -> None:
@@ -118,9 +125,9 @@ class Slot:
         if child.killed:
             return math.inf
         table, row = self._table, self._row
-        due = table.due[row] or math.inf
+        due = table.due[row] or self._answer_by(child, now)
         thaw_by = math.inf
-        if child.frozen_since is not None and due == math.inf:
+        if child.frozen_since is not None and not table.due[row]:
             thaw_by = child.frozen_since + max(self._post.settings.kill_after, _SHORTEST_FREEZE)
         if now >= thaw_by:
             self._kill(child, "is stopped by a signal")
@@ -134,7 +141,7 @@ class Slot:
             return min(due, thaw_by, self._gone_by)
         elif self._condemned != due:
             # From here on it takes no other call, so the kill cannot hit an innocent one.
-            table.retire[row] = 1
+            slots.ask_to_retire(table, row)
             child.nudge()
             if not self._ready and table.state[row] == State.STARTING:
                 # This start has failed, even if it ends before the kill.
@@ -148,15 +155,28 @@ class Slot:
             self._kill(child, self._overrun(now))
         return math.inf
 
+    def _answer_by(self, child: Child, now: float) -> float:
+        """When an idle worker must have begun its claimant's call, or taken the claim back."""
+        ticket = slots.stalled_claim(self._table, self._row, now)
+        if not ticket or ticket != self._stalled[0]:
+            self._stalled = (ticket, math.inf)
+        elif self._stalled[1] == math.inf:
+            # The claimant may be the one that has stalled. A live worker then frees the slot.
+            child.nudge()
+            self._stalled = (ticket, now + max(self._post.settings.kill_after, _SHORTEST_FREEZE))
+        return self._stalled[1]
+
     def _whereabouts(self) -> str:
         if self._table.state[self._row] == State.BUSY:
-            return repr(self._table.action(self._row))
+            return repr(current_action(self._table, self._row))
         return "its stop hook"
 
     def _overrun(self, now: float) -> str:
         seconds = now - self._table.since[self._row]
         if self._table.state[self._row] == State.STARTING:
             return f"has not started after {seconds:.1f} s (start_timeout)"
+        if self._table.state[self._row] == State.IDLE:
+            return "is stuck between calls"
         return f"is stuck in {self._whereabouts()} after {seconds:.1f} s"
 
     def _kill(self, child: Child, verdict: str) -> None:
@@ -167,12 +187,13 @@ class Slot:
 
     def _bury(self, child: Child, code: int, now: float, quiet: bool) -> None:
         table, row = self._table, self._row
-        state, action = table.state[row], table.action(row)
-        table.bury(row, code)
+        state, action = table.state[row], current_action(table, row)
+        if state == State.BUSY:
+            outcome: Outcome = "timeout" if self._condemned else "lost"
+            self._counters.end_call(outcome, now - (table.since[row] or now))
+        self._cells.record_exit(code)
         self.child = None
         label, messages = self._post.label(child.pid), child.inbox.messages
-        if state == State.BUSY:
-            (table.timeouts if self._condemned else table.lost)[row] += 1
         dismissed = child.killed and self._verdict is None
         started = self._ready and state != State.STARTING
         pause = self._backoff.after_death(

@@ -85,7 +85,8 @@ def write_factory(runtime: Runtime, factory: str, argument: Any) -> None:
         json.dump([factory, argument], file)
 
 
-def load_factory(runtime: Runtime, modules: list[str]) -> Any:
+def load_factory(place: tuple[Runtime, list[str]]) -> Any:
+    runtime, _ = place
     with open(f"{runtime.path}/factory", encoding="utf-8") as file:
         factory, argument = json.load(file)
     return discovery.resolve(factory)(argument)

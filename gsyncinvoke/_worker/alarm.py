@@ -1,14 +1,22 @@
 """SIGALRM, the second of the three layers of a timeout."""
 
+import traceback
+
 # The `signal` module wraps these in enum conversions that cost more than the system calls.
 from _signal import pthread_sigmask, setitimer, signal  # type: ignore[import-not-found]
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from signal import ITIMER_REAL, SIG_UNBLOCK, SIGALRM
 from time import monotonic
+from types import FrameType
 from typing import Any
+
+from .._core.deadline import Deadline
+from .canceller import Canceller
 
 _ALARM = (int(SIGALRM),)
 _SOONEST = 1e-5
+# How often a postponed alarm looks again.
+_RECHECK_INTERVAL = 0.02
 
 
 class DeadlineReached(SystemExit):
@@ -19,35 +27,64 @@ class DeadlineReached(SystemExit):
     """
 
 
-class Alarm:
+class Alarm(Deadline):
     """Raises at most once a call, and only inside `run`, so never in the worker's own work."""
 
-    def __init__(self) -> None:
-        self.deadline = 0.0
-        self.fired = False
+    is_enforced = True
+
+    def __init__(self, kill_after: float, on_moved: Callable[[float], None]) -> None:
+        super().__init__()
+        # The timeout cut an import short, which can leave a package half built.
+        self.broke_an_import = False
+        self.canceller = Canceller(self, kill_after, self.move)
+        self._on_moved = on_moved
+        self._has_interrupted = False
         self._inside = False
 
+    @property
+    def was_interrupted(self) -> bool:
+        """The call timed out, and did not end by itself after it was cancelled."""
+        return self.timed_out and (self._has_interrupted or not self.canceller.has_cancelled)
+
     def set(self, deadline: float) -> None:
-        self.deadline = deadline
-        self.fired = False
+        self.at = deadline
+        self.timed_out = self._has_interrupted = self.canceller.has_cancelled = False
         # The last call may have replaced the handler or blocked the signal.
         signal(_ALARM[0], self._ring)
         pthread_sigmask(SIG_UNBLOCK, _ALARM)
         setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST))
 
+    def move(self, deadline: float) -> None:
+        """Bring the deadline forward. Any thread may do this while the call runs."""
+        self.at = deadline
+        self._on_moved(deadline)
+        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST))
+
     def clear(self) -> None:
+        """When this returns, no callback of the call is running, and none will run."""
+        if self.canceller.is_started:
+            self.canceller.clear()
         setitimer(ITIMER_REAL, 0)
 
-    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def add_callback(self, fn: Callable[[], object], *, repeat: bool) -> None:
+        self.canceller.add(fn, repeat=repeat)
+
+    def remove_callback(self, fn: Callable[[], object]) -> None:
+        self.canceller.remove(fn)
+
+    def run(self, fn: Callable[..., Any], /, *args: Any) -> Any:
         """Once the deadline has passed in `fn`, it has timed out, whatever it returns or raises."""
         try:
             try:
                 self._inside = True
                 self.check()
-                value = fn(*args, **kwargs)
+                value = fn(*args)
             finally:
                 self._inside = False
-        except DeadlineReached:
+        except DeadlineReached as reached:
+            # Under gevent the handler runs in the hub, and does not see the call's own stack.
+            self._note_imports(frame for frame, _ in traceback.walk_tb(reached.__traceback__))
+            self._wait_for_callbacks()
             raise
         except BaseException:
             self.check()
@@ -56,8 +93,8 @@ class Alarm:
         return value
 
     def run_anyway(self, fn: Callable[..., Any], /, *args: Any) -> Any:
-        """For hooks that must run even after the deadline, where only the kill bounds them."""
-        if self.fired:
+        """For code that must run even after the deadline, where only the kill bounds it."""
+        if self.timed_out:
             return fn(*args)
         try:
             self._inside = True
@@ -66,25 +103,39 @@ class Alarm:
             self._inside = False
 
     def check(self) -> None:
-        if monotonic() >= self.deadline:
-            self.fired = True
+        if monotonic() >= self.at:
+            self.timed_out = True
+            self._wait_for_callbacks()
             raise DeadlineReached
 
-    def _ring(self, *_: object) -> None:
-        if self._inside and not self.fired:
-            self.check()
-            # Early, so somebody else set this timer, and thereby cancelled ours.
-            setitimer(ITIMER_REAL, max(self.deadline - monotonic(), _SOONEST))
+    def _wait_for_callbacks(self) -> None:
+        """A callback that is still running would cancel the query of the next hook."""
+        if self.canceller.is_started:
+            self.canceller.wait()
+
+    def _ring(self, _: int, frame: FrameType | None) -> None:
+        if not self._inside or self.timed_out:
+            return
+        now = monotonic()
+        if now < self.at:
+            # Somebody else set this timer, and thereby cancelled ours.
+            setitimer(ITIMER_REAL, max(self.at - now, _SOONEST))
+        elif now < self.canceller.postpones_alarm_until():
+            setitimer(ITIMER_REAL, _RECHECK_INTERVAL)
+        else:
+            self.timed_out = self._has_interrupted = True
+            self._note_imports(_frames_of_call(frame))
+            raise DeadlineReached
+
+    def _note_imports(self, frames: Iterable[FrameType]) -> None:
+        self.broke_an_import |= any(
+            frame.f_code.co_filename.startswith("<frozen importlib")
+            or (frame.f_code.co_name == "<module>" and "__file__" in frame.f_globals)
+            for frame in frames
+        )
 
 
-class NoAlarm(Alarm):
-    """For calls in the caller's own process, where a breakpoint may take any time."""
-
-    def set(self, deadline: float) -> None:
-        self.deadline = deadline
-
-    def clear(self) -> None:
-        pass
-
-    def check(self) -> None:
-        pass
+def _frames_of_call(frame: FrameType | None) -> Iterable[FrameType]:
+    while frame is not None and frame.f_code.co_filename != __file__:
+        yield frame
+        frame = frame.f_back

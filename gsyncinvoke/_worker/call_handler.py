@@ -1,89 +1,131 @@
-"""A worker's side of one call: from the frame that brought it to the reply."""
+"""A worker's side of one call: from the frame that brought it to the last reply."""
 
-import sys
 from time import monotonic
+from typing import Any
 
+from .._core.errors import MessageTooLarge
+from .._core.settings import Settings
 from .._os import native
 from .._protocol import codec, frames, remote_errors
-from .._protocol.table import Table
+from .._protocol.channel import Channel
+from .._protocol.codec import Payload
+from .._protocol.counters import Counters
+from .._protocol.frames import ABORT, CALL, FAILURE, PINNED, Frame
 from .alarm import Alarm, DeadlineReached
-from .call_runner import CallRunner, Steps, advance, timed_out
+from .call_runner import CallRunner, timed_out
 
-# Past the deadline, a caller that is keeping up has this long to ask for the stream's ending.
+# Past the deadline, a caller that is keeping up has this long to ask for a stream's ending.
 _LAST_ASK = 0.02
 
 
 class CallHandler:
-    def __init__(self, table: Table, row: int, alarm: Alarm, limit: int) -> None:
-        self._table = table
-        self._row = row
+    """Loads a call, takes it through its steps, and pickles each reply."""
+
+    def __init__(self, alarm: Alarm, counters: Counters, settings: Settings) -> None:
         self._alarm = alarm
-        self._limit = limit
-        self.action = ""
-        # The caller of a stream has gone, or has not asked for another frame: send it none.
-        self.unheard = False
+        self._counters = counters
+        self._limit = settings.max_message_size
+        self._watches_caller = settings.cancel_abandoned
+        self._action = b""
+        # The caller has gone, or has not asked for another frame: send it none.
+        self.is_unheard = False
+
+    @property
+    def action(self) -> str:
+        return self._action.decode(errors="replace")
 
     def run(
-        self, engine: CallRunner, channel: frames.Channel, ticket: int, body: bytes | None
-    ) -> tuple[int, codec.Payload]:
-        self.action = ""
-        self.unheard = False
+        self, runner: CallRunner, channel: Channel, frame: Frame, waited: float
+    ) -> tuple[int, bytes, int]:
+        """Returns the last reply: its kind, what follows its header, and its size."""
+        self._action, self.is_unheard = frame.action, False
+        if self._watches_caller:
+            self._alarm.canceller.watch(channel)
+        message, error = self._load(channel, frame)
+        if error is not None:
+            return self._fail(channel, error, may_have_run=False)
+        reply = self._stage(runner, channel, message[0], *runner.start(message, waited))
+        del message
+        while runner.is_pinned:
+            reply = self._next_step(runner, channel, frame, *reply)
+        return reply
+
+    def _next_step(
+        self, runner: CallRunner, channel: Channel, first: Frame, kind: int, body: bytes, size: int
+    ) -> tuple[int, bytes, int]:
+        """Send a reply that keeps the worker, and take the step that the caller asks for."""
+        self._counters.show(first.action)
+        if self._watches_caller:
+            # A caller that leaves between steps interrupts nothing.
+            self._alarm.canceller.watch(None)
+        frame = self._offer(
+            channel, frames.reply_header(kind, PINNED, first.ticket, 0, size) + body
+        )
+        if frame is None:
+            self.is_unheard = True
+            return self._stage(runner, channel, self.action, *runner.resume(ABORT, None))
+        if self._watches_caller and frame.kind != ABORT:
+            self._alarm.canceller.watch(channel)
+        if frame.kind == CALL:
+            self._counters.show(frame.action)
+        value, error = self._load(channel, frame)
+        if error is None:
+            action = frame.action.decode(errors="replace")
+            return self._stage(runner, channel, action, *runner.resume(frame.kind, value))
+        if self._alarm.timed_out:
+            return self._stage(runner, channel, self.action, *runner.resume(ABORT, None))
+        return self._fail(channel, error, may_have_run=False)
+
+    def _load(self, channel: Channel, frame: Frame) -> tuple[Any, Exception | None]:
         try:
-            try:
-                message = self._alarm.run(channel.load, body)
-                self.action = message[0]
-            except Exception as error:
-                raise codec.unreadable("An argument of the call", error) from error
-            self._table.set_action(self._row, self.action)
-            steps = engine.perform(*message)
-            is_stream, value = advance(steps)
-            if is_stream:
-                value = self._stream(steps, channel, ticket)
-            return frames.VALUE, codec.encode_result(value, self._limit, self.action)
+            return self._alarm.run(channel.load, frame), None
         except DeadlineReached as reached:
-            if not self.action:
-                channel.skip(body)
-            return self.failure(timed_out(self.action, reached.__traceback__))
-        except SystemExit:
-            raise
-        except BaseException as error:
-            return self.failure(error)
+            channel.skip(frame)
+            return None, timed_out(frame.action.decode(errors="replace"), reached.__traceback__)
+        except codec.PICKLE_ERRORS as error:
+            action = frame.action.decode(errors="replace")
+            return None, codec.unreadable(action, error, is_result=False)
 
-    def failure(self, error: BaseException) -> tuple[int, codec.Payload]:
-        packed = remote_errors.pack(error, self._limit)
-        # Its frames hold the arguments in a cycle, and an idle worker collects no garbage.
-        error.__traceback__ = None
-        return frames.FAILURE, codec.encode_result(packed, sys.maxsize, self.action)
-
-    def _stream(self, steps: Steps, channel: frames.Channel, ticket: int) -> object:
-        """Make each item only when the caller asks for it."""
-        kind, payload = frames.STREAM, frames.NOTHING
+    def _stage(
+        self, runner: CallRunner, channel: Channel, action: str, kind: int, value: Any
+    ) -> tuple[int, bytes, int]:
+        if kind == FAILURE:
+            return self._fail(channel, value, may_have_run=runner.has_started)
         try:
-            while not self.unheard:
-                self.unheard = not self._offer(
-                    channel, channel.pack(kind, 0, ticket, 0, 0, payload)
-                )
-                if self.unheard and monotonic() < self._alarm.deadline:
-                    break
-                # Past the deadline, this step is the one that tells the hooks.
-                more, item = advance(steps)
-                if not more:
-                    return item
-                kind, payload = frames.ITEM, codec.encode_result(item, self._limit, self.action)
-        finally:
-            steps.close()
-        return None
+            payload = codec.encode_result(value, self._limit, action)
+            return kind, self._write(channel, payload, action), payload[1]
+        except Exception as error:
+            if runner.is_pinned and not runner.is_session:
+                runner.resume(ABORT, None)
+            return self._fail(channel, error, may_have_run=True)
 
-    def _offer(self, channel: frames.Channel, frame: bytes) -> bool:
-        """Send a frame, and say whether the caller asks for another in time."""
+    def _fail(
+        self, channel: Channel, error: BaseException, *, may_have_run: bool
+    ) -> tuple[int, bytes, int]:
+        payload = remote_errors.encode(error, self._limit, may_have_run=may_have_run)
         try:
-            channel.send(frame)
+            return FAILURE, self._write(channel, payload, self.action), payload[1]
+        except MessageTooLarge as problem:
+            payload = remote_errors.encode(problem, frames.INLINE_LIMIT, may_have_run=may_have_run)
+            return FAILURE, channel.stage(payload), payload[1]
+
+    def _write(self, channel: Channel, payload: Payload, action: str) -> bytes:
+        try:
+            return b"" if self.is_unheard else channel.stage(payload)
+        except OSError as error:
+            raise MessageTooLarge(
+                f"There is no room for the {payload[1]} bytes of the result of {action!r}: "
+                f"{error}. Send less at a time."
+            ) from None
+
+    def _offer(self, channel: Channel, reply: bytes) -> Frame | None:
+        """Send a reply, and return the caller's next frame if it comes in time."""
+        try:
+            channel.send(reply)
             while True:
-                left = self._alarm.deadline - monotonic()
+                left = self._alarm.at - monotonic()
                 native.wait_readable(channel.fd, left if left > 0 else _LAST_ASK)
-                if channel.receive() is not None:
-                    return True
-                if left <= 0:
-                    return False
+                if (frame := channel.receive()) is not None or left <= 0:
+                    return frame
         except OSError:
-            return False
+            return None

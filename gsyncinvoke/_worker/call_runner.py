@@ -1,142 +1,271 @@
-"""One driver's life, and one call's way through its hooks. Knows no sockets or tables."""
+"""One driver, and a call's way through its integrations and hooks. Knows no sockets or tables."""
 
-import inspect
 from collections.abc import Callable, Generator
-from functools import partialmethod, singledispatchmethod
+from contextvars import Context
 from types import CoroutineType, GeneratorType, TracebackType
 from typing import Any
 
-from .._core import discovery
-from .._core.driver import Driver, Request, Worker
+from .._core import discovery, integration
+from .._core.deadline import Deadline
+from .._core.driver import Driver, Request, RunningCall, Worker, close_request, current_call
 from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status
+from .._core.message import SESSION, Message
 from .._core.text import describe_error
-from .alarm import Alarm, DeadlineReached
+from .._protocol.frames import ABORT, CALL, FAILURE, ITEM, NEXT, STREAM, VALUE
+from . import methods
+from .alarm import DeadlineReached
 
-_HOOKS = frozenset(name for name in vars(Driver) if not name.startswith("_")) | {"request"}
-
-Steps = Generator[Any, None, Any]
+# The kind of frame to answer with, and its value. That of FAILURE is the exception.
+Reply = tuple[int, Any]
 
 
 class CallRunner:
-    def __init__(self, factory: Callable[[], Any], worker: Worker, alarm: Alarm) -> None:
-        driver = factory()
-        if not isinstance(driver, Driver):
-            raise ConfigError(
-                f"{factory!r} returned a {type(driver).__name__}. "
-                "Make it return an instance of a subclass of gsyncinvoke.Driver."
-            )
-        if hasattr(type(driver), "request"):
-            raise ConfigError(
-                f"{type(driver).__name__}.request would hide the current call, which is "
-                "self.request. Give it another name."
-            )
-        driver.on_worker_start(worker)
-        self.driver = driver
-        self.alarm = alarm
-        self._methods: set[str] = set()
+    """Runs calls on one driver, in steps.
 
-    def perform(
-        self, action: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Steps:
-        """Returns the reply. For a stream it first yields None, and then each item."""
-        driver, alarm = self.driver, self.alarm
-        request = driver.request = Request(action, args, kwargs, alarm.deadline)
-        streaming = False
+    `start` is a call's first step. A stream or a session then leaves `is_pinned` true, and takes
+    further steps through `resume`. The closing hooks run in the step that ends the call.
+    """
+
+    def __init__(
+        self,
+        definition: discovery.PoolDefinition,
+        worker: Worker,
+        deadline: Deadline,
+        context: Context,
+        is_method: Callable[[object], bool] = methods.is_method,
+    ) -> None:
+        """The driver lives in `context`, so that what it sets there ends with it."""
+        self.is_pinned = False
+        self.is_session = False
+        # Whether the last step reached the method. If not, a caller may safely try again.
+        self.has_started = False
+        self.needs_rebuild = False
+        self._name = definition.settings.name
+        self._integrations = definition.integrations
+        self._reset_on = definition.reset_on
+        self._deadline = deadline
+        self._is_method = is_method
+        self._methods: set[str] = set()
+        self._streams: dict[int, Generator[Any, None, Any]] = {}
+        self._streams_opened = 0
+        self._surroundings: integration.Surroundings | None = None
+        self.driver: Driver = context.run(methods.build_driver, definition.factory, worker)
+        self._driver_context = self._call_context = context
+        if self._integrations:
+            self._template = _without(context, integration.carried_variables(self._integrations))
+
+    def stop(self) -> None:
+        self._driver_context.run(self.driver.on_worker_stop)
+
+    def start(self, message: Message, waited: float) -> Reply:
+        action, target, args, kwargs, carried = message
+        self.has_started = self.is_session = False
+        self._request = self.driver.request = Request(action, args, kwargs, self._deadline)
+        if self._integrations:
+            self._call_context = self._template.copy()
+            try:
+                self._call_context.run(self._surround, carried, waited)
+            except Exception as error:
+                self._forget_request()
+                return FAILURE, error
+        return self._call_context.run(self._step, self._begin, target)
+
+    def resume(self, kind: int, value: Any) -> Reply:
+        """`kind` is that of the caller's frame."""
+        if kind == NEXT:
+            return self._call_context.run(self._step, self._next_item, value)
+        if kind == CALL and self.is_session:
+            return self._call_context.run(self._step, self._call_in_session, value)
+        return self._call_context.run(self._step, self._end, kind == ABORT)
+
+    def _surround(self, carried: tuple[Any, ...], waited: float) -> None:
+        current_call.set(RunningCall(self._name, self._request, waited))
+        if carried and len(carried) != len(self._integrations):
+            raise ConfigError(
+                f"The caller and the workers of pool {self._name!r} have different integrations. "
+                "Reload the server, so that both run the same code."
+            )
+        surroundings = integration.Surroundings(self._integrations, carried)
+        surroundings.__enter__()
+        self._surroundings = surroundings
+
+    def _step(self, work: Callable[[Any], Reply], argument: Any) -> Reply:
+        # An error kept in a local would keep this frame, and so the arguments, in a cycle.
         try:
             try:
-                value = alarm.run(self._begin, request, target)
-                if type(value) is GeneratorType:
-                    streaming = True
-                    value = yield from self._stream(value)
-                elif type(value) is CoroutineType:
-                    value.close()
-                    raise ConfigError(f"{action!r} is async, so it never ran. Use a plain def.")
-            except DeadlineReached as reached:
-                # An error kept in a local would keep this frame, and so the arguments, in a cycle.
-                value = self._recover(timed_out(action, reached.__traceback__), None)
-            except InvokeError as error:
-                value = self._recover(error, None)
-            except Exception as error:
-                value = self._recover(_wrap(error), error)
-            else:
-                return value
+                reply = self._guard(work, argument)
+            except BaseException as error:
+                self.is_pinned = self.is_session and isinstance(error, Exception)
+                if not self.is_pinned:
+                    self._finish(error)
+                raise
+            if not self.is_pinned:
+                self._finish(None)
+            return reply
+        except DeadlineReached as reached:
+            return FAILURE, timed_out(self._action, reached.__traceback__)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            self.needs_rebuild |= isinstance(error, self._reset_on)
+            return FAILURE, error
         finally:
-            try:
-                alarm.run_anyway(driver.after_request)
-            finally:
-                # The arguments may be large, and the worker may now idle for hours.
-                vars(driver).pop("request", None)
-        if streaming and value is not None:
-            yield value
-            return None
-        return value
+            if self.is_pinned:
+                self.driver.request = self._request
 
-    def _begin(self, request: Request, target: Any) -> Any:
-        driver = self.driver
-        driver.on_request()
-        if target is None:
-            if request.action not in self._methods and not self._admit(request.action):
-                return driver.action_not_found()
-            target = getattr(driver, request.action)
-        elif isinstance(target, str):
+    def _guard(self, work: Callable[[Any], Reply], argument: Any) -> Reply:
+        """Run `work` under the alarm, and let on_exception answer in its place."""
+        self.is_pinned = self.is_session
+        self._action = self._request.action
+        try:
+            return self._deadline.run(work, argument)  # type: ignore[no-any-return]
+        except DeadlineReached as reached:
+            was_session, self.is_pinned, self.is_session = self.is_session, False, False
+            self._close_streams()
+            if was_session:
+                raise self._abort(timed_out(self._action, reached.__traceback__)) from None
+            value = self._recover(timed_out(self._action, reached.__traceback__), None)
+        except _Aborted as aborted:
+            raise self._abort(InvokeError(*aborted.args)) from None
+        except Exception as error:
+            self.needs_rebuild |= isinstance(error, self._reset_on)
+            if isinstance(error, InvokeError):
+                value = self._recover(error, None)
+            else:
+                value = self._recover(_wrap(error), error)
+        is_last_item = work == self._next_item and value is not None
+        return (ITEM if is_last_item else VALUE), value
+
+    def _begin(self, target: Any) -> Reply:
+        self.driver.on_request()
+        if self._request.action == SESSION and target is None:
+            self.is_pinned = self.is_session = True
+            return VALUE, None
+        return self._call(self._request, target)
+
+    def _call_in_session(self, message: Message) -> Reply:
+        self._action, target, args, kwargs, _ = message
+        self.has_started = False
+        request = self.driver.request = Request(self._action, args, kwargs, self._deadline)
+        try:
+            return self._call(request, target)
+        finally:
+            close_request(request)
+
+    def _call(self, request: Request, target: Any) -> Reply:
+        driver, action = self.driver, request.action
+        if isinstance(target, str):
             target = discovery.resolve(target)
-        return target(*request.args, **request.kwargs)
+        elif target is None and (action in self._methods or self._admit(action)):
+            target = getattr(driver, action)
+        if target is None:
+            self.has_started = type(driver).action_not_found is not Driver.action_not_found
+            value = driver.action_not_found()
+        else:
+            self.has_started = True
+            value = target(*request.args, **request.kwargs)
+        if type(value) is GeneratorType:
+            self._streams_opened += 1
+            self._streams[self._streams_opened] = value
+            self.is_pinned = True
+            return STREAM, self._streams_opened
+        if type(value) is CoroutineType:
+            value.close()
+            raise ConfigError(f"{action!r} is async, so it never ran. Use a plain def.")
+        return VALUE, value
 
     def _admit(self, action: str) -> bool:
-        if action.startswith("_") or action in _HOOKS:
-            return False
-        # Looked up without running it, since it may be a property.
-        found = inspect.getattr_static(type(self.driver), action, None)
-        is_method = (
-            (callable(found) and hasattr(type(found), "__get__"))
-            or isinstance(found, (classmethod, partialmethod, singledispatchmethod))
-            # What unittest.mock has put in a method's place.
-            or (callable(found) and type(found).__module__ == "unittest.mock")
-        )
-        if is_method and any(action in vars(base) for base in type(self.driver).__mro__):
+        if self._is_method(methods.public_member(type(self.driver), action)):
             self._methods.add(action)
         return action in self._methods
 
-    def _stream(self, generator: Steps) -> Steps:
+    def _next_item(self, stream: int) -> Reply:
+        self.has_started = True
         try:
-            yield None
-            while True:
-                try:
-                    item = self.alarm.run(next, generator)
-                except StopIteration as end:
-                    return end.value
-                yield item
-        finally:
-            self.alarm.run_anyway(generator.close)
+            item = next(self._streams[stream])
+        except StopIteration as end:
+            del self._streams[stream]
+            return VALUE, end.value
+        self.is_pinned = True
+        return ITEM, item
+
+    def _end(self, is_aborted: bool) -> Reply:
+        was_session, self.is_pinned, self.is_session = self.is_session, False, False
+        self.has_started = True
+        if was_session and is_aborted:
+            raise _Aborted("The session was left by an exception, or has lost its caller.")
+        return VALUE, None
+
+    def _abort(self, error: InvokeError) -> InvokeError:
+        """Tell on_exception, which may roll back. It cannot turn the failure into a reply."""
+        self.needs_rebuild = True
+        self.driver.request = self._request
+        self._recover(error, None)
+        return error
 
     def _recover(self, error: InvokeError, wrapped: Exception | None) -> Any:
         try:
-            return self.alarm.run_anyway(self.driver.on_exception, error)
+            return self._deadline.run_anyway(self.driver.on_exception, error)
         except InvokeError as raised:
             if raised is not error or wrapped is None:
                 raise
-            error.__traceback__ = None
+            error.with_traceback(None)
         raise wrapped
+
+    def _finish(self, error: BaseException | None) -> None:
+        """The alarm never interrupts after_request: a driver could not serve on after that."""
+        self.needs_rebuild |= self.is_session
+        self.is_pinned = self.is_session = False
+        try:
+            try:
+                if self._streams:
+                    self._close_streams()
+            finally:
+                self.driver.request = self._request
+                self.driver.after_request()
+        except BaseException as raised:
+            self._leave(raised)
+            raise
+        self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        surroundings, self._surroundings = self._surroundings, None
+        try:
+            if surroundings is not None:
+                surroundings.leave(error)
+        finally:
+            self._forget_request()
+        if not self._deadline.timed_out:
+            self._deadline.check()
+
+    def _forget_request(self) -> None:
+        """The arguments may be large, and the worker may now idle for hours."""
+        close_request(self._request)
+        vars(self.driver).pop("request", None)
+        del self._request
+        self._call_context = self._driver_context
+
+    def _close_streams(self) -> None:
+        while self._streams:
+            self._deadline.run_anyway(self._streams.popitem()[1].close)
+
+
+class _Aborted(Exception):
+    """A session ends without the caller's consent."""
+
+
+def _without(context: Context, variables: set[Any]) -> Context:
+    copy = Context()
+    for variable, value in context.items():
+        if variable not in variables:
+            copy.run(variable.set, value)
+    return copy
 
 
 def _wrap(error: Exception) -> InvokeError:
     wrapper = InvokeError(describe_error(error), status=Status.CALLBACK)
     wrapper.__cause__ = error
     return wrapper
-
-
-def advance(steps: Steps) -> tuple[bool, Any]:
-    """(True, an item), or (False, the reply)."""
-    try:
-        return True, next(steps)
-    except StopIteration as end:
-        return False, end.value
-    except RuntimeError as error:
-        # Python puts this in the place of a method's StopIteration, as it leaves `perform`.
-        trace, cause = error.__traceback__, error.__cause__
-        if not (isinstance(cause, StopIteration) and trace and trace.tb_next is None):
-            raise
-    raise cause
 
 
 def timed_out(action: str, trace: TracebackType | None) -> InvokeTimeout:

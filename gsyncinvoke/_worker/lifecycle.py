@@ -1,88 +1,133 @@
 """A worker's driver, from the import of the user's code to the stop hook."""
 
+import atexit
 import contextlib
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
+from contextvars import copy_context
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any
 
-import psutil
-
-from .._core import discovery
+from .._core import context, discovery, integration
 from .._core.driver import Worker
 from .._core.errors import ConfigError
-from .._os import native, process_tree
+from .._os import child_main, native, process_tree
 from .._os.log import log
-from .._protocol.table import State, Table
+from .._protocol.slots import WorkerSlot
 from .alarm import Alarm
 from .call_runner import CallRunner
 from .config import WorkerConfig
+from .leftovers import Baseline, FileIdentity, has_user_threads, open_files
 
 STOP_TIMEOUT = 5.0
 
 
+@dataclass(frozen=True)
+class Loaded:
+    """The user's code, imported. A process may be forked in this state."""
+
+    definition: discovery.PoolDefinition
+    imported_files: set[FileIdentity]  # those that the import left open
+
+
+def load(config: WorkerConfig) -> Loaded:
+    context.worker_of = config.settings.name
+    before = open_files()
+    return Loaded(_find_definition(config), open_files() - before)
+
+
+def _find_definition(config: WorkerConfig) -> discovery.PoolDefinition:
+    if config.factory is not None:
+        factory = discovery.resolve(config.factory)(config.argument)
+        return discovery.PoolDefinition(config.settings, factory)
+    name = config.settings.name
+    for found in discovery.discover(config.modules):
+        if isinstance(found, discovery.PoolDefinition) and found.settings.name == name:
+            return found
+    raise ConfigError(
+        f"Importing {', '.join(config.modules)} no longer makes the pool {name!r}. "
+        "If the code has changed, reload the server."
+    )
+
+
 class DriverLifecycle:
-    engine: CallRunner
+    """Builds, stops and rebuilds the driver, and keeps the slot's state in step with that."""
 
-    def __init__(self, post: WorkerConfig, table: Table, alarm: Alarm) -> None:
-        self._process = psutil.Process()
-        self._post = post
-        self._table = table
+    runner: CallRunner
+
+    def __init__(
+        self, config: WorkerConfig, loaded: Loaded, slot: WorkerSlot, alarm: Alarm
+    ) -> None:
+        self._config = config
+        self._definition = loaded.definition
+        self._baseline = Baseline(open_files() - loaded.imported_files)
+        self._slot = slot
         self._alarm = alarm
-        self.label = post.label(os.getpid())
-        self._factory = _find_factory(post)
-        post.log_file.install()
-        post.log_file.adopt_root()
-
-    def start(self) -> None:
-        self.engine = CallRunner(self._factory, Worker(self._post.row, os.getpid()), self._alarm)
-
-    def withdraw(self) -> None:
-        self._hold(State.STOPPING, min(self._post.settings.start_timeout, STOP_TIMEOUT))
+        self._label = config.label(os.getpid())
+        self._context = copy_context()
+        self.has_driver = False
+        # Work of an interrupted call may still be running, so the exit must not wait for threads.
+        self._must_exit_now = False
+        self._baseline.record()
+        self._build()
+        self._baseline.record()
 
     def stop(self) -> None:
-        try:
-            self.engine.driver.on_worker_stop()
-        except Exception:
-            log.exception("%s: on_worker_stop raised", self.label)
+        """For a driver that no timeout has interrupted."""
+        self._stop(monotonic() + self._stop_timeout())
 
-    def reset(self, call_began: float) -> None:
-        """Replace the driver, and end what its interrupted call had started."""
-        self.withdraw()
-        self.stop()
-        self.kill_younger_than(call_began)
-        del self.engine
-        # The old driver's connections, and their locks, must go before new ones are opened.
-        gc.collect()
-        self._hold(State.STARTING, self._post.settings.start_timeout)
-        self.start()
-
-    def resident_bytes(self) -> int:
-        return self._process.memory_info().rss
-
-    def _hold(self, state: State, seconds: float) -> None:
-        now = monotonic()
-        self._table.hold(self._post.row, state, now, now + seconds)
-
-    def kill_younger_than(self, moment: float) -> None:
-        young = process_tree.relatives_since(os.getpid(), moment)
+    def stop_interrupted(self, call_began: float) -> bool:
+        """Stop the driver and what its call started. Returns whether that killed a process."""
+        due = monotonic() + self._stop_timeout()
+        if has_user_threads() or process_tree.relatives_since(os.getpid(), call_began):
+            # They may be doing the call's work, which must end by kill_after.
+            due = min(due, self._alarm.at + self._config.settings.kill_after)
+        self._stop(due)
+        self._must_exit_now = has_user_threads()
+        young = process_tree.relatives_since(os.getpid(), call_began)
         process_tree.kill(young)
         for relative in young:
             with contextlib.suppress(ChildProcessError):
                 native.waitpid(relative.pid, 0)
+        if not self._must_exit_now:
+            self._slot.move_due(monotonic() + self._stop_timeout())
+        return bool(young)
 
+    def find_leftover(self, own_descriptors: Iterable[int]) -> str | None:
+        try:
+            return self._baseline.find_leftover(own_descriptors)
+        except OSError as error:
+            return f"the process cannot be checked ({error})"
 
-def _find_factory(post: WorkerConfig) -> Callable[[], Any]:
-    if post.factory is not None:
-        return discovery.resolve(post.factory)(post.runtime, post.modules)  # type: ignore[no-any-return]
-    for found in discovery.discover(post.modules):
-        if (
-            isinstance(found, discovery.PoolDefinition)
-            and found.settings.name == post.settings.name
-        ):
-            return found.factory
-    raise ConfigError(
-        f"Importing {', '.join(post.modules)} no longer makes the pool {post.settings.name!r}. "
-        "If the code has changed, reload the server."
-    )
+    def rebuild(self) -> None:
+        now = monotonic()
+        self._slot.begin_rebuild(now, now + self._config.settings.start_timeout)
+        self._build()
+
+    def exit_if_work_remains(self) -> None:
+        """A normal exit would first let an executor's threads finish the call's queued jobs."""
+        if self._must_exit_now:
+            atexit._run_exitfuncs()
+            child_main.exit_now()
+
+    def _stop_timeout(self) -> float:
+        return min(self._config.settings.start_timeout, STOP_TIMEOUT)
+
+    def _build(self) -> None:
+        worker = Worker(self._config.slot, os.getpid())
+        driver_context = self._context.copy()
+        driver_context.run(integration.prepare, self._definition.integrations)
+        self.runner = CallRunner(self._definition, worker, self._alarm, driver_context)
+        self.has_driver = True
+
+    def _stop(self, due: float) -> None:
+        self._slot.begin_stop(monotonic(), due)
+        try:
+            self.runner.stop()
+        except Exception:
+            log.exception("%s: on_worker_stop raised", self._label)
+        del self.runner
+        self.has_driver = False
+        # The old driver's connections, and their locks, must go before new ones are opened.
+        gc.collect()

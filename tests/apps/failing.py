@@ -3,7 +3,8 @@
 import gc
 import os
 import threading
-import time
+
+import tools
 
 from gsyncinvoke import Driver, InvokeError, SyncInvoker
 
@@ -29,7 +30,7 @@ class Failing(Driver):
         raise InvokeError("no")
 
     def timeout(self, data, hook):
-        time.sleep(1000)
+        tools.time_out()
 
     def unpicklable(self, data, hook):
         return threading.Lock()

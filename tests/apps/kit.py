@@ -43,6 +43,9 @@ class Kit(Driver):
         time.sleep(seconds)
         return value
 
+    def time_out(self, *_):
+        tools.time_out()
+
     def hold(self, gate, value=None):
         tools.wait_at(gate)
         tools.note("finished", os.getpid())

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
+from dataclasses import dataclass
 
 # Seconds for a budget, a lease or a start that is meant to run out. The work must begin before it
 # does, even on a machine that stalls. Whatever is not meant to run out gets far longer.
@@ -24,6 +26,20 @@ def wait_at(gate):
     note(f"{gate}.reached", os.getpid())
     while not exists(gate):
         time.sleep(0.005)
+
+
+def expire(seconds=0.0):
+    """In a call: bring its deadline forward, so that a test need not wait for a budget to pass.
+
+    The caller keeps its own, so this is for a worker that answers its timeout, and is not killed.
+    """
+    signal.getsignal(signal.SIGALRM).__self__.move(time.monotonic() + seconds)
+
+
+def time_out(*_):
+    """In a call or an item: be interrupted by the alarm, here and now."""
+    expire()
+    time.sleep(1000)
 
 
 def hold_the_gil():
@@ -73,3 +89,22 @@ class HoldsLock(Exception):
     def __init__(self):
         super().__init__("locked out")
         self.lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+@dataclass(frozen=True, slots=True)
+class FrozenWithSlots(Exception):
+    code: int
+
+
+class ReadsItsFile(Exception):
+    def __init__(self):
+        super().__init__()
+        self.file = sys.stderr.buffer.raw
+
+    def __str__(self):
+        return f"cannot write in mode {self.file.mode}"

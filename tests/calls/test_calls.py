@@ -170,13 +170,9 @@ def test_an_exception_arrives_as_itself(serve, make):
     assert [frame.name for frame in traceback.extract_tb(caught.tb)][-2:] == ["apply", "fail"]
 
 
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [(tools.HoldsLock, "tools.HoldsLock: locked out"), (KeyboardInterrupt, "KeyboardInterrupt")],
-)
-def test_an_exception_that_cannot_be_raised_here_has_a_stand_in(serve, make, words):
-    with pytest.raises(RemoteError, match=words) as caught:
-        serve(workers=1).invoke().apply(_raising(make))
+def test_an_exception_that_cannot_be_raised_here_has_a_stand_in(serve):
+    with pytest.raises(RemoteError, match="KeyboardInterrupt") as caught:
+        serve(workers=1).invoke().apply(_raising(KeyboardInterrupt))
     assert traceback.extract_tb(caught.tb)[-1].name == "fail"
 
 

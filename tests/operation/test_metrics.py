@@ -8,6 +8,8 @@ from prometheus_client import CollectorRegistry
 from tools import BRIEF
 
 import gsyncinvoke.metrics
+from gsyncinvoke._caller.invoker import client_of
+from gsyncinvoke._protocol.counters import Counters
 from gsyncinvoke.metrics import PoolCollector
 
 
@@ -59,7 +61,7 @@ def test_a_calls_time_counts_as_run_time(serve):
 def test_histograms_add_up_over_buckets_and_workers(serve):
     read = reader(sync := serve())
     for row, waited, ran in ((0, 0, 0.25), (1, 0.5, 0.375), (1, 2, 100)):
-        sync._client().table.record_times(row, waited, ran)
+        Counters(client_of(sync).table, row).record_times(waited, ran)
     bounds = ("0.1", "0.25", "0.5", "50.0", "+Inf")
     assert [read("wait_seconds_bucket", le=bound) for bound in bounds] == [1, 1, 2, 3, 3]
     assert [read("run_seconds_bucket", le=bound) for bound in bounds] == [0, 1, 2, 2, 3]

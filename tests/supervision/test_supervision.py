@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 import tools
-from harness import APPS, freeze, lines, wait_for_death, wait_until
+from harness import APPS, freeze, lines, shared_buffers, wait_for_death, wait_until
 from tools import BRIEF
 
 import gsyncinvoke
@@ -257,7 +257,7 @@ def test_a_worker_out_of_descriptors_is_replaced_before_it_takes_a_large_call(se
 def test_a_worker_that_has_left_keeps_no_message_in_memory(serve):
     sync = serve(workers=1, max_calls=1)
     sync.invoke().echo(bytes(2**20))
-    assert not sync._transport._line.connections._open
+    assert shared_buffers(os.getpid()) == []
 
 
 def test_serving_adds_variables_for_the_workers_alone(sandbox, monkeypatch):

@@ -8,6 +8,7 @@ import click
 from ..._core.settings import MAX_WORKERS
 from ..._core.text import printable
 from ..._launcher.servers import RunningPool, find_generations, find_pools
+from ..._protocol import slots
 from ..._protocol.table import State, Table
 from .status import temp_dir_option
 from .view import NO_POOL
@@ -29,7 +30,8 @@ def scale(name: str, workers: int, server_pid: int | None, temp_dir: str | None)
     """
     pool = _choose(find_pools(temp_dir), name, server_pid)
     table = Table(pool.table_path)
-    before, table.size[0] = table.size[0], workers
+    before = table.size[0]
+    slots.resize(table, workers)
     give_up = time.monotonic() + _LONGEST_WAIT
     while True:
         has_settled = _has_settled(table, workers)

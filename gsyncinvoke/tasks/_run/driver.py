@@ -31,7 +31,8 @@ def task_spec_path(runtime: Runtime) -> str:
     return f"{runtime.path}/task"
 
 
-def make_factory(runtime: Runtime, modules: list[str]) -> Callable[[], Driver]:
+def make_factory(place: tuple[Runtime, list[str]]) -> Callable[[], Driver]:
+    runtime, modules = place
     with open(task_spec_path(runtime), encoding="utf-8") as file:
         task_spec = json.load(file)
     for found in discovery.discover(modules):

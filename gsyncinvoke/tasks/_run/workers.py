@@ -7,8 +7,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from ..._caller.caller import Caller
 from ..._caller.client import Client
-from ..._caller.invoker import Message
 from ..._core.settings import Settings
 from ..._launcher.generation import Generation
 from ..._supervisor.spec import Spec
@@ -27,12 +27,14 @@ class WorkersFailed(Exception):
 class TaskWorkers:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
-        self._settings = settings
-        self.renew = client.renew_workers
+        self._caller = Caller(client, settings)
+
+    def renew(self) -> None:
+        for worker in self._client.worker_info():
+            self._client.retire(worker.index)
 
     def call(self, action: str, args: tuple[Any, ...], timeout: float) -> Any:
-        message: Message = (action, None, args, {})
-        return self._client.call(self._settings, message, timeout, monotonic(), _QUEUE_TIMEOUT)
+        return self._caller.call((action, None, args, {}), timeout, monotonic(), _QUEUE_TIMEOUT)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The random row at which a search for an idle worker begins."""
+"""The random slot at which a search for an idle worker begins."""
 
 from random import Random
 
@@ -9,16 +9,18 @@ _RUN = 32
 _SMALL_POOL = 8
 
 
-class Dice:
+class SlotPicker:
+    """Spreads one process's calls evenly over a pool."""
+
     def __init__(self) -> None:
         self._random = Random().random
-        self._rolls = 0
+        self._picks = 0
         self._first = 0.0
 
-    def roll(self, size: int) -> int:
+    def pick(self, size: int) -> int:
         if size <= _SMALL_POOL:
             return int(self._random() * size)
-        if self._rolls % _RUN == 0:
+        if self._picks % _RUN == 0:
             self._first = self._random()
-        self._rolls += 1
+        self._picks += 1
         return int(self._first * size + self._random() * _NEIGHBOURS) % size

@@ -1,0 +1,143 @@
+"""Integration: what travels with each call, and what surrounds it in the worker."""
+
+import contextlib
+import importlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import FrozenInstanceError
+from importlib.util import find_spec
+from typing import Any
+
+from .errors import ConfigError
+
+# For each name: the module that must be installed, and the package that brings it.
+_LIBRARIES = {
+    "flask": ("flask", "Flask"),
+    "django": ("django", "Django"),
+    "sqlalchemy": ("sqlalchemy", "SQLAlchemy"),
+    "opentelemetry": ("opentelemetry.trace", "opentelemetry-api"),
+    "sentry": ("sentry_sdk", "sentry-sdk"),
+    "structlog": ("structlog", "structlog"),
+}
+
+
+class Integration:
+    """Subclass it, and put an instance in ``integrations=[...]``."""
+
+    def capture(self) -> Any:
+        """Runs in the caller. What it returns is pickled, and passed to `around`."""
+
+    def around(self, value: Any) -> contextlib.AbstractContextManager[Any]:
+        """Runs in the worker, and surrounds the call and its hooks. In a task, `value` is None.
+
+        The context manager sees the call's exception, but cannot suppress it.
+        """
+        return contextlib.nullcontext()
+
+
+class LibraryIntegration(Integration):
+    """The integration with a named library. Its module in `_integrations` has one, as `create`."""
+
+    def prepare(self, *, inline: bool) -> None:
+        """Runs where the calls will run, before each driver or task is built."""
+
+
+class _Variable(Integration):
+    """Carries one ContextVar."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self.variable = variable
+
+    def capture(self) -> tuple[Any] | None:
+        # `get` without an argument would give the variable's default, and not say it is unset.
+        value = self.variable.get(self)
+        return None if value is self else (value,)
+
+    def around(self, value: tuple[Any] | None) -> contextlib.AbstractContextManager[Any]:
+        # Each call has a context of its own, so there is nothing to undo.
+        if value is not None:
+            self.variable.set(value[0])
+        return contextlib.nullcontext()
+
+
+Entry = str | ContextVar[Any] | Integration
+
+
+def load(entries: Iterable[Entry]) -> tuple[Integration, ...]:
+    """Check what a user passed as ``integrations=``."""
+    if isinstance(entries, (str, set, frozenset)) or not isinstance(entries, Iterable):
+        raise ConfigError(f"integrations is {entries!r}. Pass a list, such as ['flask'].")
+    unique: list[Entry] = []
+    for entry in entries:
+        if (entry := entry.strip().lower() if isinstance(entry, str) else entry) not in unique:
+            unique.append(entry)
+    return tuple(map(_load_one, unique))
+
+
+def _load_one(entry: object) -> Integration:
+    if isinstance(entry, Integration):
+        return entry
+    if isinstance(entry, ContextVar):
+        return _Variable(entry)
+    if not isinstance(entry, str) or entry not in _LIBRARIES:
+        raise ConfigError(
+            f"integrations has {entry!r}. Pass a ContextVar, an instance of a subclass of "
+            f"gsyncinvoke.Integration, or one of {', '.join(map(repr, _LIBRARIES))}."
+        )
+    module, package = _LIBRARIES[entry]
+    if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+        raise ConfigError(
+            f"integrations has {entry!r}, which is not installed. Run: pip install {package}"
+        )
+    created: Integration = importlib.import_module(f"gsyncinvoke._integrations.{entry}").create()
+    return created
+
+
+def prepare(integrations: Sequence[Integration], *, inline: bool = False) -> None:
+    for each in integrations:
+        if isinstance(each, LibraryIntegration):
+            each.prepare(inline=inline)
+
+
+def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:
+    return {each.variable for each in integrations if isinstance(each, _Variable)}
+
+
+class Surroundings:
+    """The integrations' context managers for one piece of work, entered in the order given."""
+
+    def __init__(self, integrations: Sequence[Integration], values: Sequence[Any] = ()) -> None:
+        """With no `values`, each integration gets None."""
+        self._pending: Iterator[tuple[Integration, Any]] = zip(
+            integrations, values or [None] * len(integrations), strict=True
+        )
+        self._entered: list[contextlib.AbstractContextManager[Any]] = []
+
+    def __enter__(self) -> None:
+        try:
+            for integration, value in self._pending:
+                manager = integration.around(value)
+                manager.__enter__()
+                self._entered.append(manager)
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.leave(error)
+
+    def leave(self, error: BaseException | None) -> None:
+        """Unlike ExitStack, this lets no manager suppress `error`."""
+        while self._entered:
+            try:
+                self._entered.pop().__exit__(
+                    None if error is None else type(error),
+                    error,
+                    None if error is None else error.__traceback__,
+                )
+            except BaseException as raised:
+                # contextlib sets an attribute of the error, which a frozen dataclass refuses.
+                is_frozen = isinstance(raised, FrozenInstanceError) and raised.__context__ is error
+                if error is None or not is_frozen:
+                    self.leave(raised)
+                    raise

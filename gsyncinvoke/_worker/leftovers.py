@@ -1,0 +1,170 @@
+"""What an interrupted call may have left in this process, once its driver is gone.
+
+Anything found here outlives the driver and could reach a later call, so the process is replaced.
+The check cannot tell what is harmless, and need not: a wrong guess only costs a new process.
+"""
+
+import _socket
+import fcntl
+import gc
+import locale
+import os
+import signal
+import stat
+import sys
+import threading
+from collections.abc import Iterable
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from .._os import native
+from .._os.child_main import PACKAGE
+
+# A thread that has been joined stays in the kernel's list for a moment.
+_THREAD_EXIT_WAIT = 0.1
+_HARMLESS_DEVICES = (os.devnull, "/dev/random", "/dev/urandom", "/dev/zero")
+
+_LOCK = type(native.allocate_lock())
+
+FileIdentity = tuple[int, int]
+
+
+class Baseline:
+    """What this process looked like when no call had run in it."""
+
+    def __init__(self, own_files: set[FileIdentity]) -> None:
+        self._own_files = own_files | _identities(_HARMLESS_DEVICES)
+        self._states: list[dict[str, object]] = []
+        self._native_threads = 0
+
+    def record(self) -> None:
+        """Call it before the first start hook and after it, since a stop hook may undo it."""
+        self._states.append(_process_state())
+        self._native_threads = _count_native_threads()
+
+    def find_leftover(self, own_descriptors: Iterable[int]) -> str | None:
+        """Says what was found, or None if the process is clean."""
+        if has_user_threads():
+            return "a thread is still running"
+        if found := self._open_file(own_descriptors):
+            return f"{found} is still open"
+        if changed := [
+            name
+            for name, value in _process_state().items()
+            if all(value != state.get(name) for state in self._states)
+        ]:
+            return f"{changed[0]} has changed"
+        if found := _unfinished_object():
+            return found
+        give_up = monotonic() + _THREAD_EXIT_WAIT
+        while _count_native_threads() > self._native_threads:
+            if monotonic() > give_up:
+                return "a native thread is still running"
+            native.sleep(0.005)
+        return None
+
+    def _open_file(self, own_descriptors: Iterable[int]) -> str | None:
+        """A socket or pipe may hold an unread answer, and a file half a write or a lock."""
+        own = self._own_files | _identities(own_descriptors)
+        for fd in _descriptors():
+            try:
+                found, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            except OSError:
+                continue
+            if (found.st_dev, found.st_ino) in own or stat.S_ISDIR(found.st_mode):
+                continue
+            if not stat.S_ISREG(found.st_mode):
+                return "a socket" if stat.S_ISSOCK(found.st_mode) else "a pipe or a device"
+            is_log = flags & os.O_ACCMODE == os.O_WRONLY and flags & os.O_APPEND
+            if flags & os.O_ACCMODE != os.O_RDONLY and not is_log:
+                return "a file for writing"
+        return None
+
+
+def open_files() -> set[FileIdentity]:
+    try:
+        return _identities(_descriptors())
+    except OSError:
+        return set()  # With no /proc, the check fails too, and the process is replaced.
+
+
+def has_user_threads() -> bool:
+    """Any Python thread may be running work that the call gave it, however old the thread is."""
+    frames = sys._current_frames()
+    del frames[native.get_ident()]
+    return not all(
+        _outermost(frame).f_code.co_filename.startswith(PACKAGE) for frame in frames.values()
+    )
+
+
+def _outermost(frame: FrameType) -> FrameType:
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _count_native_threads() -> int:
+    return psutil.Process().num_threads() - len(sys._current_frames())
+
+
+def _descriptors() -> list[int]:
+    return [int(name) for name in os.listdir("/dev/fd")]
+
+
+def _identities(files: Iterable[int | str]) -> set[FileIdentity]:
+    identities = set()
+    for file in files:
+        try:
+            found = os.stat(file)
+        except OSError:
+            continue
+        identities.add((found.st_dev, found.st_ino))
+    return identities
+
+
+def _process_state() -> dict[str, object]:
+    """What code commonly changes for a while, and then changes back."""
+    os.umask(umask := os.umask(0o077))
+    state: dict[str, object] = {
+        "the working directory": _identities(["."]),
+        "the environment": dict(os.environ),
+        "the umask": umask,
+        "the user or group": (os.geteuid(), os.getegid()),
+        "the locale": locale.setlocale(locale.LC_ALL),
+        "a standard stream": (sys.stdin, sys.stdout, sys.stderr),
+        "sys.path": list(sys.path),
+        "the recursion limit": sys.getrecursionlimit(),
+        "the garbage collector": gc.isenabled(),
+        "the trace or profile function": (sys.gettrace(), sys.getprofile()),
+        "the default timeout of sockets": _socket.getdefaulttimeout(),
+        "a signal's handler": [
+            signal.getsignal(number) for number in signal.Signals if number != signal.SIGALRM
+        ],
+        "the signal mask": signal.pthread_sigmask(signal.SIG_BLOCK, ()) - {signal.SIGALRM},
+        "logging.disable": sys.modules["logging"].root.manager.disable,
+    }
+    return state
+
+
+def _unfinished_object() -> str | None:
+    """These have no descriptor that would show them."""
+    connection: Any = getattr(sys.modules.get("_sqlite3"), "Connection", ())
+    # Before Python 3.13, a thread holds a lock for as long as it lives.
+    own_locks = [*native.wakeup_locks, getattr(threading.main_thread(), "_tstate_lock", None)]
+    for each in gc.get_objects():
+        if type(each) is _LOCK:
+            if each.locked() and not any(each is own for own in own_locks):
+                return "a lock is still held"
+        elif issubclass(type(each), connection) and _is_in_transaction(each):
+            return "an SQLite transaction is still open"
+    return None
+
+
+def _is_in_transaction(connection: Any) -> bool:
+    try:
+        return bool(connection.in_transaction)
+    except connection.ProgrammingError:  # It is closed.
+        return False
