@@ -8,7 +8,9 @@ import signal
 import time
 from collections.abc import Callable
 from select import POLLIN
+from typing import NamedTuple
 
+from .._core.text import describe_exit
 from . import child_main, native, process_tree
 from .control_socket import ControlSocket, Inbox
 
@@ -17,9 +19,13 @@ _LONGEST_STACK = 1.0
 # A stack ends with the main thread's first frame, unless it is in a greenlet or 100 frames deep.
 _FIRST_FRAME = 'File "<string>", line 1 in <module>'
 
-# Makes a process that holds these two descriptors, a control socket and a parent-death pipe, and
-# returns its pid.
-Launch = Callable[[int, int], int]
+
+class Launch(NamedTuple):
+    """A way to make one process."""
+
+    title: str
+    # Gets the child's ends of its control socket and parent-death pipe, and returns its pid.
+    run: Callable[[int, int], int]
 
 
 class Child:
@@ -68,6 +74,12 @@ class Child:
             self.killed = True
             process_tree.kill_with_relatives(self.pid)
 
+    def describe_failed_start(self) -> tuple[str, str]:
+        """How it ended, and its `crash_output`."""
+        raised = "failed" in self.inbox.messages
+        how = "could not start" if raised else f"{describe_exit(self.exit_code)} at its start"
+        return how, self.crash_output()
+
     def crash_output(self) -> str:
         """Its traceback or faulthandler's trace, for the end of a log record."""
         lines = self.inbox.take_trace().splitlines()
@@ -95,14 +107,14 @@ class Children:
     def fork(
         self, title: str, main: Callable[[ControlSocket], None], *, tethered: bool = True
     ) -> Child:
-        return self.start(title, self.forker(title, main, dies_with_parent=tethered))
+        return self.start(self.forker(title, main, dies_with_parent=tethered))
 
     def forker(
         self, title: str, main: Callable[[ControlSocket], None], *, dies_with_parent: bool = True
     ) -> Launch:
         """A child that does not die with this process sees its control socket close instead."""
 
-        def launch(control: int, parent_death_pipe: int) -> int:
+        def run(control: int, parent_death_pipe: int) -> int:
             with child_main.signals_blocked():
                 if (pid := os.fork()) == 0:
                     ends = ControlSocket(control, parent_death_pipe if dies_with_parent else -1)
@@ -110,9 +122,9 @@ class Children:
                     child_main.run_child(title, main, ends, lambda: child_main.shed_parent(keep))
             return pid
 
-        return launch
+        return Launch(title, run)
 
-    def start(self, title: str, launch: Launch) -> Child:
+    def start(self, launch: Launch) -> Child:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             control, their_control = (sock.detach() for sock in _socket.socketpair())
             ours.callback(os.close, control)
@@ -120,7 +132,9 @@ class Children:
             their_pipe, parent_death_pipe = os.pipe()
             ours.callback(os.close, parent_death_pipe)
             theirs.callback(os.close, their_pipe)
-            child = Child(launch(their_control, their_pipe), control, parent_death_pipe, title)
+            child = Child(
+                launch.run(their_control, their_pipe), control, parent_death_pipe, launch.title
+            )
             ours.pop_all()
         os.set_blocking(control, False)
         self._by_control[control] = self.adopt(child)

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Callable
 
-from .children import Child, Children
+from .children import Child, Children, Launch
 from .control_socket import ControlSocket
 from .log import log
+
+# The reasons for a kill.
+FROZEN = "is stopped by a signal"
+OVERSTAYED = "has not stopped in time"
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
@@ -63,9 +67,13 @@ class SupervisedChild:
         dies_with_parent: bool = True,
     ) -> Child:
         """Fork a process that runs `main`. An OSError counts as a failed start."""
+        forker = self._children.forker(title, main, dies_with_parent=dies_with_parent)
+        return self.launch(forker, now)
+
+    def launch(self, launch: Launch, now: float) -> Child:
         self._stop_signal, self._stop_by = None, math.inf
         try:
-            self.process = self._children.fork(title, main, tethered=dies_with_parent)
+            self.process = self._children.start(launch)
         except OSError:
             self.not_before = now + self._backoff.after_death(started=False, worked=False, lived=0)
             raise
@@ -99,9 +107,9 @@ class SupervisedChild:
             return math.inf
         thaw_by = (process.frozen_since or math.inf) + self.longest_freeze
         if now >= (kill_at := min(thaw_by, self._stop_by)):
-            reason = "is stopped by a signal" if now >= thaw_by else "has not stopped in time"
+            reason = FROZEN if now >= thaw_by else OVERSTAYED
             if kill is None:
-                log.error("Process %d (%s) %s; killing it", process.pid, process.title, reason)
+                log.error("%r (pid %d) %s; killing it", process.title, process.pid, reason)
                 process.kill()
             else:
                 kill(reason)

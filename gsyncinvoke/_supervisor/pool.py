@@ -1,70 +1,63 @@
 """The supervisor's side of a pool: its table and its slots."""
 
 import signal
+from functools import partial
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
-from .._os.children import Children
-from .._os.log import LogFile
+from .._os.children import Launch
 from .._protocol import slots
 from .._protocol.counters import Counters
-from .._protocol.runtime import Runtime
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
-from .policy import ENDLESS, Grace, first_call_limit
-from .slot import Slot
-from .spec import Spec
+from .._worker.serve import serve
+from .slot import FINISH, Grace, Slot
+from .spec import Host
 
 # More at once would only slow each other towards start_timeout.
 _STARTS_AT_ONCE = 32
+_SHORTEST_POLL_INTERVAL = 0.05
 
 
 class Pool:
-    def __init__(
-        self,
-        settings: Settings,
-        number: int,
-        runtime: Runtime,
-        spec: Spec,
-        children: Children,
-        log_file: LogFile,
-    ) -> None:
+    """Keeps a worker in as many slots as the table asks for."""
+
+    def __init__(self, settings: Settings, number: int, host: Host) -> None:
         self.settings = settings
         self.number = number
-        self._runtime = runtime
-        self._spec = spec
-        self._children = children
-        self._log_file = log_file
-        self._table = Table(runtime.table(number), create=True)
+        self._host = host
+        self._table = Table(host.runtime.table(number), create=True)
         slots.resize(self._table, self._table.size[0] or settings.workers)
         self._slots: list[Slot] = []
         self._closed = False
 
-    def bury_predecessors(self, *, just_died: bool) -> None:
+    def record_lost_workers(self, *, just_died: bool) -> None:
         """The workers of a dead supervisor have died with it."""
         table = self._table
-        for row in range(MAX_WORKERS):
-            if table.state[row] != State.EMPTY:
-                counters = Counters(table, row)
-                if table.state[row] == State.BUSY:
+        for index in range(MAX_WORKERS):
+            if table.state[index] != State.EMPTY:
+                counters = Counters(table, index)
+                if table.state[index] == State.BUSY:
                     counters.end_call("lost", 0.0)
                 counters.count_restart()
-                slots.SupervisorSlot(table, row).record_exit(-signal.SIGKILL)
+                slots.SupervisorSlot(table, index).record_exit(-signal.SIGKILL)
                 # Any later, and the pid may be another process's.
-                if just_died and table.pid[row]:
-                    process_tree.kill_session(table.pid[row])
+                if just_died and table.pid[index]:
+                    process_tree.kill_session(table.pid[index])
 
     def step(self, now: float, *, booting: bool) -> float:
-        size = 0 if self._closed else min(self._table.size[0], MAX_WORKERS)
-        while len(self._slots) < size:
-            self._slots.append(Slot(self._table, len(self._slots), self._children, self._post))
-        starting = sum(slot.is_starting for slot in self._slots)
+        """Do what is due, and return when to call this again."""
         # A call that begins now is due no sooner than this.
-        wake = now + max(self.settings.kill_after, 0.05)
-        for row, slot in enumerate(self._slots):
+        wake = now + max(self.settings.kill_after, _SHORTEST_POLL_INTERVAL)
+        size = 0 if self._closed else min(self._table.size[0], MAX_WORKERS)
+        for index in range(len(self._slots), size):
+            self._slots.append(Slot(self._table, index, self._host.children, self._prepare))
+        starting = sum(slot.is_starting for slot in self._slots)
+        for index, slot in enumerate(self._slots):
             starting -= slot.is_starting
             may_start = starting < _STARTS_AT_ONCE
-            wake = min(wake, slot.step(now, wanted=row < size, may_start=may_start, quiet=booting))
+            due = slot.step(now, wanted=index < size, may_start=may_start, quiet=booting)
+            wake = min(wake, due)
             starting += slot.is_starting
         return wake
 
@@ -72,7 +65,7 @@ class Pool:
         return len(self._slots) > 0 and all(slot.is_ready for slot in self._slots)
 
     def is_empty(self) -> bool:
-        return all(slot.child is None for slot in self._slots)
+        return all(slot.is_empty for slot in self._slots)
 
     def failure(self) -> str | None:
         return next((slot.failure for slot in self._slots if slot.failure), None)
@@ -80,7 +73,7 @@ class Pool:
     def renew(self, now: float) -> None:
         """Replace every worker, each after its call."""
         for slot in self._slots:
-            slot.forgive()
+            slot.reset_backoff()
             slot.retire(now)
 
     def configure(self, settings: Settings, now: float) -> None:
@@ -90,24 +83,35 @@ class Pool:
             self.renew(now)
         self.settings, self._closed = settings, False
 
-    def close(self, now: float, grace: Grace = ENDLESS) -> None:
+    def close(self, now: float, grace: Grace = FINISH) -> None:
         self._closed = True
         for slot in self._slots:
             slot.retire(now, grace)
 
-    def _post(self, row: int, is_first: bool) -> WorkerConfig:
+    def _prepare(self, index: int, is_first: bool) -> tuple[WorkerConfig, Launch]:
         limit = self.settings.max_calls
         if limit and is_first:
-            limit = first_call_limit(limit, row, self._table.size[0])
+            limit = first_call_limit(limit, index, self._table.current_size())
+        config = self._configure_worker(index, limit)
+        title = f"gsyncinvoke: worker {self.settings.name} {index}"
+        return config, self._host.children.forker(title, partial(serve, config))
+
+    def _configure_worker(self, index: int, max_calls: int | None) -> WorkerConfig:
+        host = self._host
         return WorkerConfig(
-            runtime=self._runtime,
+            runtime=host.runtime,
             number=self.number,
-            slot=row,
+            slot=index,
             settings=self.settings,
-            modules=self._spec.modules,
-            factory=self._spec.private_factory,
-            argument=(self._runtime, self._spec.modules),
-            max_calls=limit,
-            log_file=self._log_file,
-            watch=self._spec.watch,
+            modules=host.spec.modules,
+            factory=host.spec.private_factory,
+            argument=(host.runtime, host.spec.modules),
+            max_calls=max_calls,
+            log_file=host.log_file,
+            watch=host.spec.watch,
         )
+
+
+def first_call_limit(max_calls: int, index: int, workers: int) -> int:
+    """The first workers leave at even intervals, so their replacements do too."""
+    return max_calls - index % workers * max_calls // workers

@@ -1,224 +1,239 @@
-"""Keeping a live worker in one row of a table: the third layer of a timeout."""
+"""Keeping a live worker in one slot, and killing one that is stuck: a timeout's third layer."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 from .._core.text import describe_exit
-from .._os.children import Child, Children
+from .._os.children import Child, Children, Launch
 from .._os.log import log
+from .._os.supervised import OVERSTAYED, SupervisedChild
 from .._protocol import slots
-from .._protocol.counters import Counters, Outcome
+from .._protocol.counters import Counters
 from .._protocol.report import current_action
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
-from .._worker.serve import serve
-from .policy import ENDLESS, Backoff, Grace
 
 # A debugger or a profiler stops a process for a moment.
 _SHORTEST_FREEZE = 1.0
+_LONGEST_IDLE_WHEN_RETIRED = 5.0
+
+
+class Grace(NamedTuple):
+    """Seconds that a retiring worker gets for its call, and in all. Its own bounds apply too."""
+
+    for_call: float = math.inf
+    in_all: float = math.inf
+
+
+FINISH = Grace()
+# The server has gone, so nobody waits for a call that still runs.
+DRAIN = Grace(for_call=5.0)
+ABANDON = Grace(for_call=0.0)
+AT_ONCE = Grace(for_call=0.0, in_all=1.0)
 
 
 class Slot:
-    _post: WorkerConfig
+    """The supervisor's side of one slot."""
+
+    _config: WorkerConfig
 
     def __init__(
         self,
         table: Table,
-        row: int,
+        index: int,
         children: Children,
-        make_post: Callable[[int, bool], WorkerConfig],
+        prepare: Callable[[int, bool], tuple[WorkerConfig, Launch]],
     ) -> None:
+        """`prepare` gets the index, and whether the worker is the slot's first."""
         self._table = table
-        self._row = row
-        self._cells = slots.SupervisorSlot(table, row)
-        self._counters = Counters(table, row)
-        # The ticket of a claim that has not become a call, and when it was first seen.
-        self._stalled = (0, math.inf)
-        self._children = children
-        self._make_post = make_post
-        self._backoff = Backoff()
-        self._not_before = 0.0
+        self._index = index
+        self._cells = slots.SupervisorSlot(table, index)
+        self._counters = Counters(table, index)
+        self._child = SupervisedChild(children)
+        self._prepare = prepare
         self._is_first = True
-        self._calls_at_start = 0
-        self._ready = False
-        # The time in the table that the worker has missed.
-        self._condemned: float | None = None
-        self._gone_by = math.inf
-        self._verdict: str | None = None
-        self.child: Child | None = None
-        # Why the last worker could not start.
+        #: Why the last worker could not start.
         self.failure: str | None = None
+        self._forget_worker()
+
+    def _forget_worker(self) -> None:
+        self.is_ready = False
+        self._calls_at_start = self._table.calls[self._index]
+        # The ticket of a claim that has not become a call, and when the worker must have acted.
+        self._stalled = (0, math.inf)
+        self._call_must_end_by = self._must_leave_by = math.inf
+        # The time that the worker has missed, and why it is killed.
+        self._missed: float | None = None
+        self._verdict: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._child.process is None
 
     @property
     def is_starting(self) -> bool:
-        return self.child is not None and not self._ready
-
-    @property
-    def is_ready(self) -> bool:
-        return self.child is not None and self._ready
+        return not self.is_empty and not self.is_ready
 
     def step(self, now: float, *, wanted: bool, may_start: bool, quiet: bool) -> float:
-        """Do what is due, and return when to look again."""
-        if self.child is not None:
-            self._note_ready(self.child)
-            if self.child.exit_code is not None:
-                self._bury(self.child, self.child.exit_code, now, quiet)
-        if self.child is None:
-            if not wanted:
-                self._is_first = True
+        """Do what is due, and return when to call this again."""
+        child = self._child
+        if (process := child.process) is not None:
+            self._note_ready(process)
+            if process.exit_code is not None:
+                self._record_exit(process, process.exit_code, now, quiet)
+        if child.process is None:
+            self._is_first = self._is_first or not wanted
             if not (wanted and may_start):
                 return math.inf
-            if now >= self._not_before:
+            if now >= child.not_before:
                 self._start(now)
-        if self.child is None:
-            return self._not_before
+        if child.process is None:
+            return child.not_before
         if not wanted:
             self.retire(now)
-        return self._enforce(self.child, now)
+        return self._enforce(child.process, now)
 
-    def retire(self, now: float, grace: Grace = ENDLESS) -> None:
+    def retire(self, now: float, grace: Grace = FINISH) -> None:
         """Have the worker leave after its call."""
-        if (child := self.child) is None:
+        if (process := self._child.process) is None:
             return
-        if not self._table.retire[self._row]:
-            slots.ask_to_retire(self._table, self._row)
-            child.nudge()
-        state = self._table.state[self._row]
-        if state == State.STARTING and (grace != ENDLESS or not self._ready):
-            self._gone_by = now
-        else:
-            seconds = grace.for_call if state == State.BUSY else grace.for_hook
-            self._gone_by = min(self._gone_by, now + seconds)
+        if not self._table.retire[self._index]:
+            slots.ask_to_retire(self._table, self._index)
+            process.nudge()
+        if self._state == State.STARTING and (grace != FINISH or not self.is_ready):
+            process.kill()
+        self._call_must_end_by = min(self._call_must_end_by, now + grace.for_call)
+        self._child.stop(now + grace.in_all)
 
-    def forgive(self) -> None:
-        """The code has changed, so the last failure says nothing of the next start."""
-        self._backoff, self._not_before = Backoff(), 0.0
+    def reset_backoff(self) -> None:
+        self._child.reset_backoff()
+
+    @property
+    def _state(self) -> int:
+        return self._table.state[self._index]
 
     def _start(self, now: float) -> None:
-        table, row = self._table, self._row
-        post = self._post = self._make_post(row, self._is_first)
-        self._cells.begin_start(now, now + post.settings.start_timeout)
-        self._ready, self._condemned, self._verdict, self._gone_by = False, None, None, math.inf
-        self._calls_at_start = table.calls[row]
-        title = f"gsyncinvoke: worker {post.settings.name} {row}"
+        self._config, launch = self._prepare(self._index, self._is_first)
+        self._cells.begin_start(now, now + self._config.settings.start_timeout)
         try:
-            self.child = self._children.fork(title, partial(serve, post))
+            self._cells.set_pid(self._child.launch(launch, now).pid)
         except OSError as error:
             self._cells.record_exit(1)
-            self.failure = f"Pool {post.settings.name!r} worker {row} cannot be forked: {error}"
-            self._not_before = now + self._backoff.after_death(started=False, worked=False, lived=0)
+            name = self._config.settings.name
+            self.failure = f"Pool {name!r} worker {self._index} cannot be forked: {error}"
             log.error("%s", self.failure)
             return
-        self._cells.set_pid(self.child.pid)
         if not self._is_first:
             self._counters.count_restart()
         self._is_first = False
 
-    def _note_ready(self, child: Child) -> None:
-        if not self._ready and self._verdict is None and "ready" in child.inbox.messages:
-            self._ready, self.failure = True, None
-            level = log.debug if self._post.factory else log.info
-            level("%s started", self._post.label(child.pid))
+    def _note_ready(self, process: Child) -> None:
+        if not self.is_ready and self._verdict is None and self._child.is_ready:
+            self.is_ready, self.failure = True, None
+            level = log.debug if self._config.factory else log.info
+            level("%s started", self._config.label(process.pid))
 
-    def _enforce(self, child: Child, now: float) -> float:
-        if child.killed:
+    def _enforce(self, process: Child, now: float) -> float:
+        table, index = self._table, self._index
+        # A worker that has a due time is killed at that time, frozen or not.
+        self._child.longest_freeze = math.inf if table.due[index] else self._longest_silence
+        if self._state == State.BUSY and now >= self._call_must_end_by:
+            self._child.stop(now)
+        wake = self._child.enforce(now, lambda reason: self._kill(process, reason))
+        if process.killed:
             return math.inf
-        table, row = self._table, self._row
-        due = table.due[row] or self._answer_by(child, now)
-        thaw_by = math.inf
-        if child.frozen_since is not None and not table.due[row]:
-            thaw_by = child.frozen_since + max(self._post.settings.kill_after, _SHORTEST_FREEZE)
-        if now >= thaw_by:
-            self._kill(child, "is stopped by a signal")
-        elif now >= self._gone_by:
-            if table.state[row] == State.STARTING:
-                child.kill()
-            else:
-                self._kill(child, f"is still in {self._whereabouts()}, and must stop")
-        elif now < due:
-            self._condemned = None
-            return min(due, thaw_by, self._gone_by)
-        elif self._condemned != due:
+        if now < (due := table.due[index] or self._due_when_idle(process, now)):
+            self._missed = None
+            return min(due, wake, self._call_must_end_by if self._state == State.BUSY else due)
+        if self._missed != due:
             # From here on it takes no other call, so the kill cannot hit an innocent one.
-            slots.ask_to_retire(table, row)
-            child.nudge()
-            if not self._ready and table.state[row] == State.STARTING:
+            slots.ask_to_retire(table, index)
+            process.nudge()
+            if not self.is_ready and self._state == State.STARTING:
                 # This start has failed, even if it ends before the kill.
-                self._verdict = f"{self._post.label(child.pid)} {self._overrun(now)}"
-            child.ask_for_stack()
-            self._condemned = due
+                self._verdict = f"{self._config.label(process.pid)} {self._overrun(process, now)}"
+            process.ask_for_stack()
+            self._missed = due
             return now
-        elif now < child.stack_by:
-            return min(child.stack_by, self._gone_by)
-        else:
-            self._kill(child, self._overrun(now))
+        if now < process.stack_by:
+            return min(process.stack_by, wake)
+        self._kill(process, self._overrun(process, now))
         return math.inf
 
-    def _answer_by(self, child: Child, now: float) -> float:
-        """When an idle worker must have begun its claimant's call, or taken the claim back."""
-        ticket = slots.stalled_claim(self._table, self._row, now)
+    @property
+    def _longest_silence(self) -> float:
+        return max(self._config.settings.kill_after, _SHORTEST_FREEZE)
+
+    def _due_when_idle(self, process: Child, now: float) -> float:
+        """When the worker must have begun its claimant's call, taken the claim back, or left."""
+        if self._table.retire[self._index]:
+            self._must_leave_by = min(self._must_leave_by, now + _LONGEST_IDLE_WHEN_RETIRED)
+        ticket = slots.stalled_claim(self._table, self._index, now)
         if not ticket or ticket != self._stalled[0]:
             self._stalled = (ticket, math.inf)
         elif self._stalled[1] == math.inf:
             # The claimant may be the one that has stalled. A live worker then frees the slot.
-            child.nudge()
-            self._stalled = (ticket, now + max(self._post.settings.kill_after, _SHORTEST_FREEZE))
-        return self._stalled[1]
+            process.nudge()
+            self._stalled = (ticket, now + self._longest_silence)
+        return min(self._stalled[1], self._must_leave_by)
 
-    def _whereabouts(self) -> str:
-        if self._table.state[self._row] == State.BUSY:
-            return repr(current_action(self._table, self._row))
-        return "its stop hook"
+    def _activity(self, process: Child) -> str:
+        if self._state == State.BUSY:
+            return f"in {current_action(self._table, self._index)!r}"
+        if self._state == State.IDLE:
+            return "between calls"
+        if self._state == State.STARTING:
+            return "in its start"
+        if "exiting" in process.inbox.messages:
+            return "in its exit (a thread, an executor's job or an atexit function)"
+        return "in its stop hook"
 
-    def _overrun(self, now: float) -> str:
-        seconds = now - self._table.since[self._row]
-        if self._table.state[self._row] == State.STARTING:
+    def _overrun(self, process: Child, now: float) -> str:
+        seconds = now - self._table.since[self._index]
+        if self._state == State.STARTING:
             return f"has not started after {seconds:.1f} s (start_timeout)"
-        if self._table.state[self._row] == State.IDLE:
-            return "is stuck between calls"
-        return f"is stuck in {self._whereabouts()} after {seconds:.1f} s"
+        after = "" if self._state == State.IDLE else f" after {seconds:.1f} s"
+        return f"is stuck {self._activity(process)}{after}"
 
-    def _kill(self, child: Child, verdict: str) -> None:
-        self._verdict = f"{self._post.label(child.pid)} {verdict}; killing it{child.crash_output()}"
-        if self._ready:
+    def _kill(self, process: Child, reason: str) -> None:
+        if reason == OVERSTAYED:
+            reason = f"is still {self._activity(process)}, and must stop"
+        label = self._config.label(process.pid)
+        self._verdict = f"{label} {reason}; killing it{process.crash_output()}"
+        if self.is_ready:
             log.error("%s", self._verdict)
-        child.kill()
+        process.kill()
 
-    def _bury(self, child: Child, code: int, now: float, quiet: bool) -> None:
-        table, row = self._table, self._row
-        state, action = table.state[row], current_action(table, row)
+    def _record_exit(self, process: Child, code: int, now: float, quiet: bool) -> None:
+        table, index, messages = self._table, self._index, process.inbox.messages
+        state, activity = self._state, self._activity(process)
         if state == State.BUSY:
-            outcome: Outcome = "timeout" if self._condemned else "lost"
-            self._counters.end_call(outcome, now - (table.since[row] or now))
+            ran = now - (table.since[index] or now)
+            self._counters.end_call("timeout" if self._missed else "lost", ran)
         self._cells.record_exit(code)
-        self.child = None
-        label, messages = self._post.label(child.pid), child.inbox.messages
-        dismissed = child.killed and self._verdict is None
-        started = self._ready and state != State.STARTING
-        pause = self._backoff.after_death(
-            started=started or dismissed,
-            worked=dismissed or "leaving" in messages or table.calls[row] > self._calls_at_start,
-            lived=now - child.born,
-        )
-        self._not_before = now + pause
-        if dismissed or (self._ready and child.killed):
-            return
-        if not started:
-            how = (
-                "could not start" if "failed" in messages else f"{describe_exit(code)} at its start"
-            )
-            words, earlier = child.crash_output(), self.failure or ""
-            self.failure = self._verdict or f"{label} {how}:{words}".rstrip(":")
+        # Killed at its start only because it was no longer wanted.
+        dismissed = process.killed and self._verdict is None
+        started = self.is_ready and state != State.STARTING
+        worked = "leaving" in messages or table.calls[index] > self._calls_at_start
+        self._child.collect(now, started=started or dismissed, worked=worked or dismissed)
+        label = self._config.label(process.pid)
+        if dismissed or (self.is_ready and process.killed):
+            pass  # The kill has been logged, if it was worth it.
+        elif not started:
+            text = self._note_failed_start(process, label)
             if not quiet:
-                text = (
-                    f"{label} {how}, as before"
-                    if words and earlier.endswith(words)
-                    else self.failure
-                )
-                log.error("%s\nThe next try is in %.1f s", text, pause)
+                log.error("%s\nThe next try is in %.1f s", text, self._child.not_before - now)
         elif "leaving" not in messages or code:
-            where = f" in {action!r}" if state == State.BUSY else ""
-            log.error("%s %s%s%s", label, describe_exit(code), where, child.crash_output())
+            where = "" if state == State.IDLE else f" {activity}"
+            log.error("%s %s%s%s", label, describe_exit(code), where, process.crash_output())
         elif messages["leaving"]:
             log.info("%s is replaced: %s", label, messages["leaving"])
+        self._forget_worker()
+
+    def _note_failed_start(self, process: Child, label: str) -> str:
+        """Returns the text for the log, which does not repeat a traceback."""
+        earlier = self.failure or ""
+        how, output = process.describe_failed_start()
+        self.failure = self._verdict or f"{label} {how}:{output}".rstrip(":")
+        return f"{label} {how}, as before" if output and earlier.endswith(output) else self.failure

@@ -11,17 +11,17 @@ from typing import Any
 from .._core.errors import ConfigError
 from .._os.log import log
 from .lifeline import Lifeline
-from .policy import ABANDON, DRAIN, HURRIED
 from .pool import Pool
 from .probe import Probe
 from .reloader import Reloader
 from .service import Service
+from .slot import ABANDON, AT_ONCE, DRAIN
 from .spec import Host, Plan
 from .standby import Standby
 
 _LONGEST_WAIT = 0.5
 # A process in uninterruptible sleep outlives SIGKILL.
-_LONGEST_END = 10.0
+_LONGEST_END = 20.0
 
 
 class Supervisor:
@@ -68,7 +68,7 @@ class Supervisor:
         numbers = {name: pool["number"] for name, pool in manifest["pools"].items()}
         self._follow(Plan.parse(manifest["plan"]), numbers)
         for pool in self._pools.values():
-            pool.bury_predecessors(just_died=just_died)
+            pool.record_lost_workers(just_died=just_died)
         self._standby.delay()
         self._wait(0.0)
 
@@ -91,7 +91,7 @@ class Supervisor:
         give_up = monotonic() + _LONGEST_END
         while monotonic() < give_up:
             stop_now = self._booting or self._lifeline.stop_now
-            grace = HURRIED if stop_now else ABANDON if self._is_private else DRAIN
+            grace = AT_ONCE if stop_now else ABANDON if self._is_private else DRAIN
             for pool in self._pools.values():
                 pool.close(monotonic(), grace)
             wake = self._step_pools()
@@ -113,7 +113,7 @@ class Supervisor:
         return None
 
     def _follow(self, plan: Plan, numbers: dict[str, int] | None = None) -> None:
-        now, host = monotonic(), self._host
+        now = monotonic()
         wanted = {settings.name: settings for settings in plan.pools}
         for name, pool in self._pools.items():
             if name in wanted:
@@ -124,9 +124,7 @@ class Supervisor:
             if name not in self._pools:
                 unused = 1 + max((pool.number for pool in self._pools.values()), default=-1)
                 number = (numbers or {}).get(name, unused)
-                self._pools[name] = Pool(
-                    settings, number, host.runtime, host.spec, host.children, host.log_file
-                )
+                self._pools[name] = Pool(settings, number, self._host)
         self._plan = plan
         self._switch_services(on=False)
 

@@ -9,15 +9,16 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
+from gsyncinvoke._caller.dice import Dice
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from gsyncinvoke._caller.dice import Dice
 from gsyncinvoke._os.control_socket import Inbox
+from gsyncinvoke._os.supervised import Backoff
 from gsyncinvoke._protocol import codec, frames
 from gsyncinvoke._protocol.table import State, Table
-from gsyncinvoke._supervisor.policy import Backoff, first_call_limit
+from gsyncinvoke._supervisor.pool import first_call_limit
 
 times = st.floats(allow_nan=False)
 headers = st.tuples(st.integers(1, 8), st.integers(0, 1023), st.integers(0, 2**62), times, times)
