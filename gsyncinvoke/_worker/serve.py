@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import weakref
 from time import monotonic
 
 import psutil
@@ -59,7 +60,9 @@ class _Worker:
         self._tidy_at = math.inf
         self._is_fork = False
         self._modules_reported = 0
-        os.register_at_fork(after_in_child=self._disown)
+        # Weak, or the user's modules would outlive the exit's last chance to close their files.
+        disown = weakref.WeakMethod(self._disown)
+        os.register_at_fork(after_in_child=lambda: (method := disown()) and method())
 
     def run(self) -> None:
         retire, slot, take = self._table.retire, self._slot, self._intake.take
