@@ -19,6 +19,7 @@ from ._core.errors import (
 from ._core.integration import Integration
 from ._core.version import VERSION
 from ._core.worker_info import WorkerInfo
+from ._launcher.connect import connect
 from ._launcher.gunicorn import attach
 from ._launcher.serving import serving
 
@@ -43,5 +44,6 @@ __all__ = [
     "WorkerInfo",
     "WorkerLost",
     "attach",
+    "connect",
     "serving",
 ]

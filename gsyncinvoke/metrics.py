@@ -18,22 +18,29 @@ except ModuleNotFoundError as _error:
 
     raise missing_extra("metrics", "prometheus_client") from _error
 
+from ._caller.client import Client
 from ._caller.invoker import SyncInvoker, client_of, definition_of
 from ._core.errors import ConfigError, PoolUnavailable
-from ._protocol.report import count_waiting, read_histograms, read_workers
+from ._launcher.servers import count_dropped_records
+from ._protocol.report import count_waiting, read_actions, read_histograms, read_workers
 from ._protocol.table import BUCKETS
 
 __all__ = ["PoolCollector"]
 
+# The class, name, description and labels of each. All have the label `pool` too.
 _FAMILIES: list[tuple[Any, ...]] = [
     (GaugeMetricFamily, "up", "Whether the pool has a live worker."),
     (CounterMetricFamily, "calls", "Calls that have ended.", "outcome"),
     (HistogramMetricFamily, "wait_seconds", "From a call's arrival to its start."),
     (HistogramMetricFamily, "run_seconds", "From a call's start to its end."),
     (GaugeMetricFamily, "workers", "Workers that are idle or busy."),
+    (GaugeMetricFamily, "wanted_workers", "Workers that the pool should have now."),
     (GaugeMetricFamily, "busy_workers", "Workers that are in a call."),
     (GaugeMetricFamily, "waiting_callers", "Callers that wait for a worker."),
     (CounterMetricFamily, "restarts", "Workers that were replaced."),
+    (CounterMetricFamily, "action_calls", "Calls that ran, by action.", "action", "outcome"),
+    (CounterMetricFamily, "action_run_seconds", "Time that calls ran, by action.", "action"),
+    (CounterMetricFamily, "dropped_log_records", "Records that the server's log did not take."),
 ]
 
 
@@ -51,42 +58,53 @@ class PoolCollector(Collector):
         # It passes no reference to itself.
         registry = sys._getframe(1).f_locals.get("self")
         is_first = "gsyncinvoke_up" not in getattr(registry, "_names_to_collectors", ())
-        return _make_families() if is_first else []
+        return [*_make_families().values()] if is_first else []
 
     def collect(self) -> Iterator[Metric]:
-        up, calls, wait, run, live, busy, waiting, restarts = families = _make_families()
+        families = _make_families()
         for invoker in self._invokers:
-            pool = [definition_of(invoker).settings.name]
+            pool = definition_of(invoker).settings.name
             try:
-                table = client_of(invoker).table
+                samples = list(_read(client_of(invoker)))
             except PoolUnavailable:
-                up.add_metric(pool, 0)
-                continue
-            states = [worker.state for worker in read_workers(table)]
-            up.add_metric(pool, table.has_live_worker())
-            live.add_metric(pool, states.count("idle") + states.count("busy"))
-            busy.add_metric(pool, states.count("busy"))
-            waiting.add_metric(pool, count_waiting(table))
-            restarts.add_metric(pool, sum(table.restarts))
-            for outcome, counts in (
-                ("ok", table.ok),
-                ("error", table.errors),
-                ("timeout", table.timeouts),
-                ("lost", table.lost),
-                ("busy", table.refused),
-            ):
-                calls.add_metric([*pool, outcome], sum(counts))
-            bounds = [*map(str, BUCKETS), "+Inf"]
-            for histogram, bins, seconds in zip(
-                (wait, run), read_histograms(table), (table.wait_sum, table.run_sum), strict=True
-            ):
-                buckets = list(zip(bounds, accumulate(bins), strict=True))
-                histogram.add_metric(pool, buckets, sum(seconds))
-        yield from families
+                samples = [("up", [], 0)]
+            for name, labels, *values in samples:
+                families[name].add_metric([pool, *labels], *values)
+        yield from families.values()
 
 
-def _make_families() -> list[Any]:
-    return [
-        kind(f"gsyncinvoke_{name}", text, labels=["pool", *labels])
+def _make_families() -> dict[str, Any]:
+    return {
+        name: kind(f"gsyncinvoke_{name}", text, labels=["pool", *labels])
         for kind, name, text, *labels in _FAMILIES
-    ]
+    }
+
+
+def _read(client: Client) -> Iterator[tuple[Any, ...]]:
+    """The name, labels and value of each sample. A histogram has its buckets and its sum."""
+    table = client.table
+    states = [worker.state for worker in read_workers(table)]
+    yield "up", [], table.has_live_worker()
+    yield "workers", [], states.count("idle") + states.count("busy")
+    yield "wanted_workers", [], table.current_size()
+    yield "busy_workers", [], states.count("busy")
+    yield "waiting_callers", [], count_waiting(table)
+    yield "restarts", [], sum(table.restarts)
+    yield "dropped_log_records", [], count_dropped_records(client.runtime)
+    for outcome, counts in (
+        ("ok", table.ok),
+        ("error", table.errors),
+        ("timeout", table.timeouts),
+        ("lost", table.lost),
+        ("busy", table.refused),
+    ):
+        yield "calls", [outcome], sum(counts)
+    for action, totals in read_actions(table).items():
+        yield "action_calls", [action, "ok"], totals.calls - totals.errors - totals.timeouts
+        yield "action_calls", [action, "error"], totals.errors
+        yield "action_calls", [action, "timeout"], totals.timeouts
+        yield "action_run_seconds", [action], totals.seconds
+    bounds = [*map(str, BUCKETS), "+Inf"]
+    waits, runs = read_histograms(table)
+    for name, bins, seconds in (("wait", waits, table.wait_sum), ("run", runs, table.run_sum)):
+        yield f"{name}_seconds", [], list(zip(bounds, accumulate(bins), strict=True)), sum(seconds)

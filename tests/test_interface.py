@@ -36,6 +36,7 @@ def test_the_public_names():
         "Worker",
         "WorkerInfo",
         "attach",
+        "connect",
         "serving",
     ]
     assert sorted(gsyncinvoke.__all__) == sorted([*TREE, *others])

@@ -1,6 +1,8 @@
 """Switching from one generation to the next, for gunicorn's master and for our own commands."""
 
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from time import monotonic
 
 from .._supervisor.lifeline import RESUME, RETIRE, STOP, STOP_NOW
@@ -14,6 +16,7 @@ class Generations:
     def __init__(self) -> None:
         self.current: Generation | None = None
         self._all: list[Generation] = []
+        self._server_id = os.urandom(8).hex()
 
     def start_next(
         self,
@@ -24,7 +27,9 @@ class Generations:
     ) -> Generation:
         """Start a generation and retire the current one. If the start raises, nothing changes."""
         self._forget_ended()
-        new = Generation(spec, temp_dir, env)
+        new = Generation(
+            replace(spec, server_id=self._server_id, started=monotonic()), temp_dir, env
+        )
         self._all.append(new)
         new.start(meanwhile)
         if self.current is not None:

@@ -11,7 +11,7 @@ import psutil
 from .._core.errors import PoolUnavailable
 from .._os.log import read_drop_counts
 from .._protocol import runtime
-from .._protocol.report import count_waiting, read_histograms, read_workers
+from .._protocol.report import count_waiting, read_actions, read_histograms, read_workers
 from .._protocol.table import Table
 from .._supervisor.spec import drop_counts_path
 from .generation import BOOT
@@ -49,6 +49,10 @@ class RunningGeneration:
         return int(self.manifest["server_pid"])
 
     @property
+    def server_id(self) -> str:
+        return str(self.manifest.get("server_id", self.server_pid))
+
+    @property
     def state(self) -> str:
         """One of "starting", "serving" and "retired"."""
         return str(self.manifest.get("state", "serving"))
@@ -70,10 +74,11 @@ class RunningGeneration:
 def read_table(table: Table) -> dict[str, Any]:
     waits, runs = read_histograms(table)
     return {
-        "size": table.size[0],
+        "size": table.current_size(),
         "waiting": count_waiting(table),
         "refused": sum(table.refused),
         "workers": [asdict(worker) for worker in read_workers(table)],
+        "actions": {name: asdict(totals) for name, totals in read_actions(table).items()},
         "wait_histogram": waits,
         "run_histogram": runs,
     }

@@ -23,8 +23,11 @@ class Lifeline:
 
     def __init__(self, lifeline: int, commands: int, children: "Children") -> None:
         self._children = children
+        self._commands = commands
         self._open = [lifeline, commands]
         self.stopping = False
+        # False if it stops only because the lifeline has closed, while its server goes on.
+        self.server_stops = False
         self.stop_now = False
         self.retired = False
         for fd in self._open:
@@ -36,6 +39,8 @@ class Lifeline:
                 self._open.remove(fd)
                 self._children.also_wait_for(fd, False)
             self.stop_now = self.stop_now or STOP_NOW in heard
-            self.stopping = self.stopping or self.stop_now or STOP in heard or not heard
+            if self.stop_now or STOP in heard or (not heard and fd == self._commands):
+                self.server_stops = True
+            self.stopping = self.stopping or self.server_stops or not heard
             if RETIRE in heard or RESUME in heard:
                 self.retired = heard.rfind(RETIRE) > heard.rfind(RESUME)

@@ -141,6 +141,7 @@ def _prepare_process(spec: Spec, home: runtime.Runtime) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     context.supervised = True
+    context.application = spec.application
     context.bind(context.Binding(home.path))
 
 

@@ -51,6 +51,8 @@ class Spec:
     path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     server_pid: int = field(default_factory=os.getpid)
+    # The same for every generation of one server. A pid may be reused, or be another container's.
+    server_id: str = ""
     started: float = field(default_factory=time.monotonic)
     version: str = VERSION
 

@@ -15,7 +15,7 @@ from .pool import Pool
 from .probe import Probe
 from .reloader import Reloader
 from .service import Service
-from .slot import ABANDON, AT_ONCE, DRAIN
+from .slot import ABANDON, AT_ONCE, DRAIN, FINISH, Grace
 from .spec import Host, Plan
 from .standby import Standby
 
@@ -90,8 +90,8 @@ class Supervisor:
             self._wait(wake if self._services else 0.0)
         give_up = monotonic() + _LONGEST_END
         while monotonic() < give_up:
-            stop_now = self._booting or self._lifeline.stop_now
-            grace = AT_ONCE if stop_now else ABANDON if self._is_private else DRAIN
+            if (grace := self._grace()) == FINISH:
+                give_up = monotonic() + _LONGEST_END
             for pool in self._pools.values():
                 pool.close(monotonic(), grace)
             wake = self._step_pools()
@@ -101,6 +101,15 @@ class Supervisor:
         self._standby.kill()
         while self._host.children.any_left() and monotonic() < give_up:
             self._wait(give_up)
+
+    def _grace(self) -> Grace:
+        lifeline = self._lifeline
+        if self._booting or lifeline.stop_now:
+            return AT_ONCE
+        if lifeline.retired and not lifeline.server_stops:
+            # The caller may be a program that has used connect(), which a HUP must not fail.
+            return FINISH
+        return ABANDON if self._is_private else DRAIN
 
     def _probe(self, heartbeat: Callable[[], None]) -> Plan | None:
         probe = Probe(self._host.spec, self._host.children)
@@ -177,6 +186,7 @@ class Supervisor:
                 "plan": asdict(self._plan),
                 "pools": pools,
                 "server_pid": self._host.spec.server_pid,
+                "server_id": self._host.spec.server_id,
                 "supervisor_pid": os.getpid(),
                 "private": self._is_private,
                 "started": self._host.spec.started,

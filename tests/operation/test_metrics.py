@@ -1,8 +1,10 @@
 """What PoolCollector reports."""
 
+import os
 import re
 
-from harness import Server, wait_until
+import pytest
+from harness import Server, need, wait_until
 from manual import write_code
 from prometheus_client import CollectorRegistry
 from tools import BRIEF
@@ -40,6 +42,11 @@ def test_metrics_are_the_same_from_every_web_worker(sandbox, background):
         'busy_workers{pool="Kit"} 0.0',
         'waiting_callers{pool="Kit"} 0.0',
         'restarts_total{pool="Kit"} 1.0',
+        'wanted_workers{pool="Kit"} 2.0',
+        'action_calls_total{action="echo",outcome="ok",pool="Kit"} 2.0',
+        'action_calls_total{action="echo",outcome="error",pool="Kit"} 1.0',
+        'action_calls_total{action="sleep",outcome="timeout",pool="Kit"} 1.0',
+        'action_calls_total{action="crash",outcome="error",pool="Kit"} 1.0',
     ):
         assert f"gsyncinvoke_{line}" in text
 
@@ -54,7 +61,7 @@ def reader(sync):
 def test_a_calls_time_counts_as_run_time(serve):
     read = reader(sync := serve())
     sync.invoke().sleep(0.3)
-    assert read("run_seconds_sum") >= 0.3
+    assert read("action_run_seconds_total", action="sleep") == read("run_seconds_sum") >= 0.3
     assert (read("run_seconds_bucket", le="0.25"), read("run_seconds_count")) == (0, 1)
 
 
@@ -96,3 +103,22 @@ def test_the_manuals_registration_works_in_multiprocess_mode(sandbox):
     chosen = server.get("/", **{"name[]": "gsyncinvoke_up"}).body.decode().splitlines()
     (sample,) = [line for line in chosen if not line.startswith("#")]
     assert re.fullmatch(r'gsyncinvoke_up{pool="\w+"} 1.0', sample)
+
+
+def test_actions_past_the_cap_are_counted_together(serve):
+    read = reader(sync := serve(workers=1))
+    for number in range(70):
+        with pytest.raises(gsyncinvoke.ActionNotFound):
+            getattr(sync.invoke(), f'a"{number}')()
+    names = ('a"62', 'a"63', "<other>")
+    counts = [read("action_calls_total", action=name, outcome="error") for name in names]
+    assert counts == [1, None, 7]
+
+
+def test_records_that_a_full_disk_drops_are_counted(sandbox):
+    need(os.path.exists("/dev/full"), "needs /dev/full")
+    server = sandbox.gunicorn("--error-logfile", "/dev/full", "--log-level", "error")
+    for _ in range(2):
+        server.call("crash")
+    line = 'gsyncinvoke_dropped_log_records_total{pool="Kit"} 2.0'
+    wait_until(lambda: line in server.get("/metrics").json["text"])

@@ -15,6 +15,8 @@ import pytest
 from harness import APPS, ROOT, Server, lines, need, wait_until
 from tools import BRIEF
 
+from gsyncinvoke import PoolUnavailable, connect
+
 ATTACH = "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'kit')\n"
 PATCH = "from gevent import monkey\nmonkey.patch_all()\n"
 
@@ -193,6 +195,8 @@ def test_workers_run_as_the_web_workers_user(sandbox):
     assert set(lines(sandbox.path / "users")) == {str(nobody.pw_uid)}
     assert {each.uids().real for each in sandbox.processes("gsyncinvoke:")} == {nobody.pw_uid}
     (runtime,) = sandbox.temp.glob("gsyncinvoke.*")
+    with pytest.raises(PoolUnavailable, match="as the user of its web"), connect(sandbox.temp):
+        pass
     os.seteuid(nobody.pw_uid - 1)
     try:
         with socket.socket(socket.AF_UNIX) as sock, pytest.raises(PermissionError):
@@ -229,3 +233,16 @@ with gsyncinvoke.serving("kit"):
     WSGIServer(listener, app).serve_forever()
 """
     assert_works(Server(sandbox, lambda fd: (sys.executable, "-c", script, fd)))
+
+
+def test_supervised_processes_know_gunicorns_application(sandbox):
+    source = """import kit, tools, web
+from gsyncinvoke._core import context
+if context.supervised:
+    tools.note("applications", context.application)
+def create_app(stage):
+    return web.app
+"""
+    sandbox.write("shop.py", source)
+    assert sandbox.gunicorn(app="shop:create_app('prod')").value("echo", 1) == 1
+    assert lines(sandbox.path / "applications") == ["shop:create_app('prod')"] * 3

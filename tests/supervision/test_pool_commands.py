@@ -50,7 +50,7 @@ def test_status_watch_shows_rates(sandbox):
         load(server),
         on_a_terminal(sandbox, "status", "--watch", "--temp-dir", sandbox.temp) as see,
     ):
-        for text in ("calls/s", "waiting", "%", "run p50 <"):
+        for text in ("calls/s", "waiting", "%", "run p50 <", "mean run", "echo  "):
             see(text)
 
 

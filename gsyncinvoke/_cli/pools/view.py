@@ -18,6 +18,7 @@ NO_POOL = (
     "this as the server's user."
 )
 _BAR = 8
+_SHOWN_ACTIONS = 10
 _COLOURS = {
     "running": "green",
     "idle": "green",
@@ -41,6 +42,12 @@ class Change:
         earlier = {each["index"]: each for each in self.before["workers"]}
         gain: float = worker[counter] - earlier.get(worker["index"], worker)[counter]
         return max(0.0, gain / self.seconds)
+
+    def gain(self, action: str) -> Reading:
+        earlier = self.before["actions"].get(action, {})
+        return {
+            key: now - earlier.get(key, 0) for key, now in self.after["actions"][action].items()
+        }
 
     def latency(self, histogram: str) -> str:
         pairs = zip(self.after[histogram], self.before[histogram], strict=True)
@@ -107,7 +114,25 @@ def _pool_view(pool: Reading, change: Change | None) -> RenderableType:
                 f"{change.rate(worker, 'calls'):,.0f}",
             ]
         table.add_row(*cells(*row, *(worker[counter] for counter in counters)))
-    return Group(title, *([Text(change.summary())] if change else []), table, Text())
+    if change is None:
+        return Group(title, table, Text())
+    return Group(title, Text(change.summary()), table, Text(), *_action_views(change))
+
+
+def _action_views(change: Change) -> list[RenderableType]:
+    """The actions that have run longest since the last reading, and then in all."""
+    totals = change.after["actions"]
+    gains = {name: change.gain(name) for name in totals}
+    names = sorted(totals, key=lambda name: (-gains[name]["seconds"], -totals[name]["seconds"]))
+    table = make_table("action", ">calls/s", ">mean run", ">calls", ">errors", ">timeouts")
+    for name in names[:_SHOWN_ACTIONS]:
+        recent = gains[name] if gains[name]["calls"] > 0 else totals[name]
+        rate = f"{gains[name]['calls'] / change.seconds:,.0f}"
+        counts = (totals[name][counter] for counter in ("calls", "errors", "timeouts"))
+        table.add_row(*cells(name, rate, duration(recent["seconds"] / recent["calls"]), *counts))
+    hidden = len(names) - _SHOWN_ACTIONS
+    more = [Text(f"and {hidden} more, which --json shows", "dim")] if hidden > 0 else []
+    return [table, *more, Text()] if names else []
 
 
 def _load(share: float) -> Text:

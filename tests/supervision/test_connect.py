@@ -1,0 +1,124 @@
+"""connect(): calling a server's pools from outside."""
+
+import importlib
+import signal
+import sys
+import threading
+from concurrent.futures import wait
+
+import pytest
+from harness import Server, lines, wait_for_death, wait_until
+from manual import write_code
+
+from gsyncinvoke import ConfigError, PoolUnavailable, WorkerLost, connect
+
+
+@pytest.fixture
+def sync(sandbox):
+    sys.modules.pop("kit", None)
+    yield importlib.import_module("kit").sync
+    del sys.modules["kit"]
+
+
+def started(sandbox, *arguments, **options):
+    server = sandbox.gunicorn(*arguments, **options)
+    server.value("echo", 1)
+    return server
+
+
+def reload(server):
+    old = server.web_workers(1)
+    server.signal(signal.SIGHUP)
+    wait_for_death(*old)
+
+
+def test_the_manuals_script_finds_the_server_unaided(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/running.rst")
+    (elsewhere := sandbox.path / "elsewhere").mkdir()
+    server = Server(
+        sandbox,
+        lambda fd: ("gunicorn", "-b", f"fd://{fd}", "web:app"),
+        env={"TMPDIR": str(elsewhere)},
+    )
+    server.get("/ping")
+    script = (sandbox.path / "nightly.py").read_text()
+    # Other tests' servers are running too.
+    script = script.replace("connect()", f"connect(server_pid={server.pid})")
+    assert sandbox.run(sys.executable, "-c", script).stdout == "144\n"
+
+
+def test_reloads_fail_no_call_and_repeat_none(sandbox, sync, background):
+    server, stop = started(sandbox), threading.Event()
+
+    def call(thread):
+        count = 0
+        while not stop.is_set():
+            assert sync.invoke(60).record(f"{thread}-{count}") == f"{thread}-{count}"
+            count += 1
+        return count
+
+    with connect(sandbox.temp):
+        runs = [background(call, thread) for thread in range(6)]
+        try:
+            for _ in range(3):
+                reload(server)
+                wait_until(lambda: len(sandbox.pools()) == 1)
+                assert sync.invoke().identity()["pid"] in [w["pid"] for w in sandbox.workers()]
+        finally:
+            stop.set()
+        made = sum(run.result() for run in runs)
+    assert len(ran := lines(sandbox.path / "calls")) == len(set(ran)) == made
+
+
+def test_a_reload_lets_a_running_call_finish_and_moves_a_waiting_one(
+    sandbox, sync, gate, background
+):
+    server = started(sandbox, pool={"workers": 1})
+    with connect(sandbox.temp):
+        running = background(sync.invoke(1000).hold, gate.path, "old")
+        (old,) = gate.wait_for()
+        waiting = background(sync.invoke(1000).identity)
+        sandbox.wait_for_waiting(1)
+        reload(server)
+        assert waiting.result()["pid"] != old
+        # Longer than a stopping server would give it.
+        assert not wait([running], timeout=5.5).done
+        gate.open()
+        assert running.result() == "old"
+        wait_for_death(old)
+
+
+def test_it_keeps_no_server_from_stopping_and_moves_to_no_other(sandbox, sync, gate, background):
+    server = started(sandbox)
+    with connect(sandbox.temp):
+        started(sandbox)
+        running = background(sync.invoke(1000).hold, gate.path)
+        gate.wait_for()
+        server.signal(signal.SIGINT)
+        assert server.wait() == 0
+        assert isinstance(running.exception(), WorkerLost)
+        with pytest.raises(PoolUnavailable):
+            sync.invoke(1000).echo(1)
+    with connect(sandbox.temp):
+        assert sync.invoke().echo(1) == 1
+    with pytest.raises(PoolUnavailable, match="is not running"):
+        sync.invoke().echo(1)
+
+
+def test_choosing_a_server(sandbox, sync):
+    with pytest.raises(PoolUnavailable, match="Start the server"), connect(sandbox.temp):
+        pass
+    first = started(sandbox, env={"WHO": "first"})
+    started(sandbox, pool={"name": "Another"})
+    with connect(sandbox.temp):
+        assert sync.invoke().getenv("WHO") == "first"
+    second = started(sandbox, env={"WHO": "second"})
+    with pytest.raises(ConfigError, match=f"server_pid.*{first.pid}"), connect(sandbox.temp):
+        pass
+    with connect(sandbox.temp, second.pid):
+        assert sync.invoke().getenv("WHO") == "second"
+    with pytest.raises(PoolUnavailable, match=f"These do: {first.pid}"), connect(sandbox.temp, 1):
+        pass
+    with pytest.raises(ConfigError, match="server_pid is '1'"), connect(server_pid="1"):
+        pass
