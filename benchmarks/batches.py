@@ -14,8 +14,8 @@ from results import ROUNDS
 from servers import SUBJECT, family, running, scratch, wait_until
 
 from gsyncinvoke.tasks import TaskQueue
+from gsyncinvoke.tasks._db import polling, sweep
 from gsyncinvoke.tasks._db.database import Database
-from gsyncinvoke.tasks._db.store import Store
 
 ITEMS = 20_000
 
@@ -115,11 +115,13 @@ def history(results):
 
 def _with_history(path, count, stack):
     queue = TaskQueue(f"sqlite:///{path}")
-    store = Store(stack.enter_context(contextlib.closing(Database(queue._config, pinned=True))))
-    store.poll(4)
+    database = stack.enter_context(contextlib.closing(Database(queue._config, retries=True)))
+    database.run(polling.glance)
     insert = "INSERT INTO gsyncinvoke_tasks (name, params, owner, status) VALUES (?, '{}', ?, ?)"
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         db.executemany(insert, (("Once", f"shop-{n % 5}", "done") for n in range(count)))
+        db.execute("UPDATE gsyncinvoke_tasks SET ended_at = 1")
+    sweep.catch_up(database)
 
     def search():
         for wanted in (
@@ -133,5 +135,5 @@ def _with_history(path, count, stack):
     return {
         "get": lambda: queue.get(50),
         "Four searches": search,
-        "The dispatcher's poll": lambda: store.poll(4),
+        "The dispatcher's poll": lambda: database.run(polling.glance),
     }

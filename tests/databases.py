@@ -1,4 +1,7 @@
-"""Private PostgreSQL and MariaDB servers, on sockets in a temporary folder."""
+"""Private PostgreSQL and MariaDB servers, on sockets in a temporary folder.
+
+If $MYSQLD names MySQL's server program, it takes the place of MariaDB.
+"""
 
 import glob
 import os
@@ -14,7 +17,9 @@ import pytest
 import sqlalchemy as sa
 from harness import need, wait_until
 
-REMEDY = "needs a database server: apt-get install postgresql mariadb-server libmariadb-dev"
+REMEDY = (
+    "needs a database server: apt-get install postgresql pgbouncer mariadb-server libmariadb-dev"
+)
 
 
 def _program(name, *patterns):
@@ -80,10 +85,32 @@ class PostgreSQL(DatabaseServer):
             folder / "initdb", "-D", "data", "-U", "test", "-E", "UTF8", "-A", "trust", "-N"
         )
         self.command = (folder / "postgres", "-D", "data", "-k", self.home, "-h", "", "-F")
+        self.socket = f"{self.home}/.s.PGSQL.5432"
         self.start()
 
     def url(self, database):
         return f"postgresql+psycopg2://test@/{database}?host={self.home}"
+
+
+class PgBouncer(DatabaseServer):
+    """In transaction mode, with fewer server connections than it has clients."""
+
+    first_database = "postgres"
+    stop_signal = signal.SIGQUIT
+
+    def __init__(self, server):
+        program = _program("pgbouncer", "/usr/sbin")
+        super().__init__()
+        (self.home / "settings").write_text(
+            f"[databases]\n* = host={server.home} user=test\n[pgbouncer]\nauth_type = any\n"
+            f"unix_socket_dir = {self.home}\nlisten_port = 5432\npool_mode = transaction\n"
+            "default_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        self.command = (program, "settings")
+        self.start()
+
+    def url(self, database):
+        return f"postgresql+psycopg://test@/{database}?host={self.home}"
 
 
 class MariaDB(DatabaseServer):
@@ -91,18 +118,23 @@ class MariaDB(DatabaseServer):
     stop_signal = signal.SIGTERM
 
     def __init__(self):
-        server = _program("mariadbd", "/usr/sbin")
+        mysql = os.environ.get("MYSQLD")
+        server = mysql or _program("mariadbd", "/usr/sbin")
         need(find_spec("MySQLdb"), f"{REMEDY}, then pip install mysqlclient")
         super().__init__()
         common = (
             "--no-defaults",
             f"--datadir={self.home}/data",
             f"--tmpdir={self.home}",
-            "--innodb-log-file-size=8M",
         )
-        self._initialise(
-            _program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"
-        )
+        if mysql:
+            common += ("--innodb-redo-log-capacity=8M", "--loose-mysqlx=OFF", "--skip-log-bin")
+            self._initialise(mysql, *common, "--initialize-insecure")
+        else:
+            common += ("--innodb-log-file-size=8M",)
+            self._initialise(
+                _program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"
+            )
         self.socket = f"{self.home}/socket"
         self.command = (
             server,

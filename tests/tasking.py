@@ -5,23 +5,50 @@ import importlib
 import json
 import sys
 from collections import Counter
+from typing import NamedTuple
 
+import psutil
 import pytest
 from databases import execute, make_engine
-from harness import CLI, lines, wait_until
+from harness import CLI, lines, wait_for_death, wait_until
 from tools import BRIEF
+
+from gsyncinvoke.tasks._admin import Admin
 
 LEASE = BRIEF
 
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+on_servers = pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+
+
+def kill_at_once(processes):
+    for strike in ("suspend", "kill"):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(process, strike)()
+    wait_for_death(*(process.pid for process in processes))
+
+
+class Try(NamedTuple):
+    """One start of an item of `mailing`."""
+
+    item: int
+    time: float
+    pid: int
+
 
 class Shop:
-    def __init__(self, sandbox, url, monkeypatch, **settings):
+    """An application's queue in this process, and what its tasks have left in the sandbox."""
+
+    def __init__(self, sandbox, url, monkeypatch, module="jobs", **settings):
         self.sandbox, self.url = sandbox, url
         queue = json.dumps({"url": url, "lease": 1000, **settings})
         monkeypatch.setenv("QUEUE", queue)
-        sandbox.env.update(QUEUE=queue, GSYNCINVOKE_APP="jobs")
-        sys.modules.pop("jobs", None)
-        self.tasks = importlib.import_module("jobs").tasks
+        sandbox.env.update(QUEUE=queue, GSYNCINVOKE_APP=module)
+        sys.modules.pop(module, None)
+        self.tasks = importlib.import_module(module).tasks
+        self.admin = Admin(self.tasks)
+        self.config = self.admin.config
 
     def submit(self, name="Count", **params):
         return self.tasks.submit(name, params)
@@ -54,6 +81,22 @@ class Shop:
     def runs(self, task_id):
         pairs = (map(int, line.split()) for line in lines(self.sandbox.path / "done"))
         return Counter(item for task, item in pairs if task == task_id)
+
+    def tries(self, task_id):
+        """In order. Those of jobs have the task id 0."""
+        rows = map(str.split, lines(self.sandbox.path / "tries"))
+        return [Try(int(n), float(at), int(pid)) for of, n, at, pid in rows if int(of) == task_id]
+
+    def let_an_hour_pass(self):
+        """With the jitter of a retry, and for all that waits in the database."""
+        self.sql("UPDATE gsyncinvoke_retries SET due_at = due_at - 4500000")
+        self.sql("UPDATE gsyncinvoke_rates SET next_at = next_at - 4500000000")
+        self.sql("UPDATE gsyncinvoke_tasks SET wake_at = wake_at - 4500000")
+
+    def let_leases_pass(self, task_id, count):
+        """The holder renews its lease all the while, which is what is waited on."""
+        start = self.column(task_id, "lease_until")
+        wait_until(lambda: self.column(task_id, "lease_until") > start + count * LEASE * 1000)
 
     def assert_each_ran_once(self, task_id, count):
         info = self.wait_for(task_id)
@@ -96,6 +139,19 @@ def make_shop(sandbox, gate, monkeypatch):
 @pytest.fixture
 def shop(make_shop, url):
     return make_shop(url)
+
+
+@pytest.fixture
+def mail(make_shop, url, sandbox, monkeypatch):
+    """Makes a shop of `mailing`, with these options for its task and its job."""
+
+    def make(task=None, job=None, schedules=(), url=url, **settings):
+        setup = json.dumps({"task": task or {}, "job": job, "schedules": schedules})
+        monkeypatch.setenv("SETUP", setup)
+        sandbox.env["SETUP"] = setup
+        return make_shop(url, module="mailing", **settings)
+
+    return make
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Durable tasks: batch work that is too long for a request, with progress item by item."""
+"""Durable tasks and jobs: work that is too long for a request, or must survive a restart."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -8,8 +8,20 @@ if _find_spec("sqlalchemy") is None:
 
     raise missing_extra("tasks", "SQLAlchemy")
 
+from ._job import Job
 from ._model import ItemFailure, TaskInfo, TaskNotFound, TaskStatus
-from ._queue import TaskQueue
-from ._task import Task
+from ._queue import TaskQueue, include_name
+from ._task import ItemFailed, SlowDown, Task
 
-__all__ = ["ItemFailure", "Task", "TaskInfo", "TaskNotFound", "TaskQueue", "TaskStatus"]
+__all__ = [
+    "ItemFailed",
+    "ItemFailure",
+    "Job",
+    "SlowDown",
+    "Task",
+    "TaskInfo",
+    "TaskNotFound",
+    "TaskQueue",
+    "TaskStatus",
+    "include_name",
+]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from .._core.errors import ConfigError
 from .._os import native
-from ._model import QueueConfig
+from ._config import QueueConfig
 from ._outcome import Outcome, capture, unwrap
 
 if TYPE_CHECKING:
@@ -16,23 +16,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Purpose = Literal["read", "write", "join"]
 
-# Apart, so that a read never queues behind writes that wait for a lock, and a transaction that
-# holds the lock never queues behind them either. Threads start as they are needed.
+# Each purpose has its own threads. So writes that wait for a lock delay neither a read nor the
+# user's transaction that holds the lock. Threads start as they are needed.
 _THREADS = {"read": 2, "write": 8, "join": 64}
 # These yield to the hub by themselves, and their sockets cannot move to another thread.
 _COOPERATIVE = ("pymysql", "pg8000", "mysqlconnector", "cymysql")
 
 _pools: "weakref.WeakKeyDictionary[Any, dict[Purpose, Any]]" = weakref.WeakKeyDictionary()
-_everyone: "weakref.WeakSet[Access]" = weakref.WeakSet()
+# A forked child has none of the pools' threads.
+os.register_at_fork(after_in_child=_pools.clear)
 
 
 class Access:
+    """Runs a queue's database work in this thread, or in another if this one has a hub."""
+
     def __init__(self, config: QueueConfig) -> None:
         self._config = config
         # By thread where gevent may have patched the locks and sockets; else one for all, at 0.
         self._stores: dict[int, Store] = {}
-        self._joinable: set[object] = set()
-        _everyone.add(self)
 
     def run(self, purpose: Purpose, work: "Callable[[Store], T]") -> T:
         if (hub := native.current_hub()) is None:
@@ -42,23 +43,25 @@ class Access:
     def submit_within(self, connection: Any, row: dict[str, Any]) -> int:
         import sqlalchemy
 
-        from ._db.store import insert
+        from ._db import joining
 
         if not isinstance(connection, sqlalchemy.Connection):
             raise ConfigError(
                 f"connection is of type {type(connection).__name__}. Pass a SQLAlchemy Connection, "
                 "such as session.connection()."
             )
-
         if connection.dialect.name == "sqlite":
-            self.run("join", lambda store: store.prepare_sqlite(connection))
-        elif (url := connection.engine.url) not in self._joinable:
-            self.run("read", lambda store: store.prepare_server(url))
-            self._joinable.add(url)
+            target = self.run(
+                "join", lambda store: joining.sqlite_target(store.database, connection)
+            )
+        else:
+            target = self.run(
+                "read", lambda store: joining.server_target(store.database, connection.engine.url)
+            )
         hub = native.current_hub()
         if hub is None or connection.dialect.driver in _COOPERATIVE:
-            return insert(connection, row)
-        return _off_hub(hub, "join", lambda: insert(connection, row))
+            return joining.submit(connection, target, row)
+        return _off_hub(hub, "join", lambda: joining.submit(connection, target, row))
 
     def close(self) -> None:
         while self._stores:
@@ -87,12 +90,3 @@ def _off_hub(hub: Any, purpose: Purpose, work: Callable[[], T]) -> T:
             # Even an interrupted caller must not have its connection back while a thread uses it.
             job.wait()
     return unwrap(outcome)
-
-
-def _forget_parent() -> None:
-    for access in _everyone:
-        while access._stores:
-            access._stores.popitem()[1].database.disown()
-
-
-os.register_at_fork(after_in_child=_forget_parent)

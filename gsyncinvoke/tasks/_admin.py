@@ -9,7 +9,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from .._core.errors import ConfigError
-from ._db import reports
+from ._db import migration, reports, schedules
 from ._db.database import Database
 from ._model import TaskInfo
 from ._queue import TaskQueue
@@ -63,6 +63,24 @@ class Admin:
             for info in self.queue.search(owner=owner, status=status, limit=offset + limit)
         ]
         return sorted(found, key=lambda info: -info.id)[offset : offset + limit]
+
+    def migration_sql(self) -> list[str]:
+        """The statements that would bring the tables up to date. None of them is run."""
+        return self._access.run("read", lambda s: s.database.run_unchecked(migration.statements))
+
+    def migrate(self) -> bool:
+        """Create or upgrade the tables. Returns whether there was anything to do."""
+        statements = self.migration_sql()
+        self._access.run("write", lambda store: store.database.run(lambda _: None))
+        return bool(statements)
+
+    def run_schedule(self, name: str) -> tuple[int, bool]:
+        """Returns a new task's id and True, or the id of an unfinished run and False."""
+        if (schedule := self.config.schedules.get(name)) is None:
+            raise ConfigError(f"There is no schedule named {name!r}.")
+        return self._access.run(
+            "write", lambda s: s.database.write(lambda c: schedules.run_now(c, name, schedule))
+        )
 
     def prune(self, seconds: float, dry_run: bool) -> int:
         if dry_run:

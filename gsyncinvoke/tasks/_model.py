@@ -1,7 +1,7 @@
 """What is known of a task, and how its status may change."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -22,20 +22,25 @@ class TaskStatus(str, enum.Enum):
         return self.value
 
 
+ACTIVE = (TaskStatus.PENDING, TaskStatus.RUNNING)
 FINISHED = (TaskStatus.DONE, TaskStatus.FAILED, TaskStatus.CANCELLED)
 
 # What a user can ask for: from which statuses, and to which.
 CHANGES = {
-    "pause": ((TaskStatus.PENDING, TaskStatus.RUNNING), TaskStatus.PAUSED),
+    "pause": (ACTIVE, TaskStatus.PAUSED),
     "resume": ((TaskStatus.PAUSED,), TaskStatus.PENDING),
-    "cancel": ((TaskStatus.PENDING, TaskStatus.RUNNING, TaskStatus.PAUSED), TaskStatus.CANCELLED),
+    "cancel": ((*ACTIVE, TaskStatus.PAUSED), TaskStatus.CANCELLED),
     "retry": ((TaskStatus.DONE, TaskStatus.FAILED), TaskStatus.PENDING),
 }
 
 
 @dataclass(frozen=True)
 class TaskInfo:
-    """A task at one moment. ``total`` is 0 until its items are listed. Times are in UTC."""
+    """A task or job at one moment. Times are in UTC.
+
+    ``total`` is 0 until the items are listed. ``hosts`` has a host's name for each process that
+    is running the task now. ``result`` is what a job returned.
+    """
 
     id: int
     name: str
@@ -50,6 +55,12 @@ class TaskInfo:
     modified_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
+    key: str | None = None
+    lock: str | None = None
+    priority: int = 0
+    run_at: datetime | None = None
+    hosts: list[str] = field(default_factory=list)
+    result: Any = None
 
 
 @dataclass(frozen=True)
@@ -65,28 +76,3 @@ class TaskNotFound(Error, LookupError):
     """No task has that id."""
 
     __module__ = "gsyncinvoke.tasks"
-
-
-@dataclass(frozen=True)
-class Options:
-    """A task class's settings."""
-
-    concurrency: int
-    item_timeout: float
-    idempotent: bool
-
-
-@dataclass(frozen=True)
-class QueueConfig:
-    """All that a dispatcher knows of a queue, since it imports none of the user's code."""
-
-    url: str
-    directory: str  # what a relative SQLite path is relative to
-    processes: int
-    lease: float
-    options: dict[str, Options]
-
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "QueueConfig":
-        options = {name: Options(**each) for name, each in data["options"].items()}
-        return cls(**{**data, "options": options})

@@ -1,31 +1,41 @@
 """TaskQueue: what the user's code holds."""
 
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from .._core import discovery
+from .._core import discovery, integration
 from .._core.errors import ConfigError
 from .._core.settings import MAX_WORKERS, check_count, check_seconds
+from .._os.log import log
 from . import _values as values
 from ._access import Access
-from ._model import ItemFailure, QueueConfig, TaskInfo, TaskStatus
-from ._task import Task, options_of
+from ._config import LARGEST_INTEGER, Options, QueueConfig
+from ._job import Job
+from ._model import ItemFailure, TaskInfo, TaskStatus
+from ._registry import Registry
+from ._schedule import Schedule
+from ._task import Task
 
 if TYPE_CHECKING:
     import sqlalchemy
 
 T = TypeVar("T", bound=type[Task])
+P = ParamSpec("P")
+R = TypeVar("R")
 
-_LARGEST_INTEGER = 2**31 - 1
 _LONGEST_LEASE = 86400
+_BARE: Any = object()
 
 
 class TaskQueue:
-    """Tasks kept in the database at `url`. A dispatcher runs up to `processes` of them at once.
+    """Tasks and jobs, kept in the database at `url`, and there in `schema` if that is set.
 
-    A task's process that is silent for `lease` seconds loses the task to another.
+    A dispatcher runs up to `processes` tasks and `job_workers` jobs at once. A process that is
+    silent for `lease` seconds loses its task to another. `integrations` surround ``items()``, each
+    item and each job.
     """
 
     def __init__(
@@ -34,49 +44,148 @@ class TaskQueue:
         *,
         processes: int = 4,
         lease: float = 30.0,
+        job_workers: int = 2,
+        schema: str | None = None,
+        integrations: Iterable[integration.Entry] = (),
     ) -> None:
-        if hasattr(url, "render_as_string"):
-            url = url.render_as_string(hide_password=False)
-        if not isinstance(url, str) or "://" not in url:
-            raise ConfigError(
-                "The TaskQueue's first argument is not a URL. Write it as sqlite:///tasks.db or "
-                "postgresql+psycopg2://user:password@host/database."
-            )
+        url = _check_url(url)
         check_count("processes", processes, 1, MAX_WORKERS)
+        check_count("job_workers", job_workers, 1, MAX_WORKERS)
         check_seconds("lease", lease)
+        values.check_label("schema", schema)
+        if schema is not None and (not schema or url.startswith("sqlite")):
+            raise ConfigError(
+                f"schema is {schema!r}. Name a schema of PostgreSQL or a database of MySQL. "
+                "With SQLite, leave it out."
+            )
         lease = min(lease, _LONGEST_LEASE)
-        self._config = QueueConfig(url.strip(), os.getcwd(), processes, lease, {})
-        self._classes: dict[str, type[Task]] = {}
+        self._config = QueueConfig(url, os.getcwd(), processes, lease, job_workers, schema)
+        self._registry = Registry(self._config, integrations)
         self._access = Access(self._config)
         discovery.announce(
             discovery.ServiceDefinition(
                 name="dispatcher",
-                identity=self._config.url,
+                identity=self._config.identity,
                 entry="gsyncinvoke.tasks._run.dispatcher:dispatch",
                 configure=lambda: asdict(self._config),
                 source=self,
             )
         )
 
-    def register(self, kind: T) -> T:
-        """A class decorator. The task's name is the class's name."""
-        options = options_of(kind)
-        known = self._classes.get(kind.__name__, kind)
-        if known.__module__ != kind.__module__ and "__main__" not in (
-            known.__module__,
-            kind.__module__,
-        ):
+    @overload
+    def register(self, kind: T) -> T: ...
+    @overload
+    def register(
+        self,
+        *,
+        concurrency: int | None = ...,
+        item_timeout: float | None = ...,
+        idempotent: bool | None = ...,
+        threads: int = ...,
+        rate: float | None = ...,
+        retries: int = ...,
+        retry_delay: float = ...,
+        pause_after: int | None = ...,
+        version: int = ...,
+        spread: bool = ...,
+        on_end: Job[[int], Any] | None = ...,
+        start_timeout: float = ...,
+        max_items: int = ...,
+    ) -> Callable[[T], T]: ...
+    def register(
+        self,
+        kind: Any = _BARE,
+        *,
+        concurrency: int | None = None,
+        item_timeout: float | None = None,
+        idempotent: bool | None = None,
+        threads: int = Options.threads,
+        rate: float | None = None,
+        retries: int = Options.retries,
+        retry_delay: float = Options.retry_delay,
+        pause_after: int | None = None,
+        version: int = Options.version,
+        spread: bool = False,
+        on_end: Job[[int], Any] | None = None,
+        start_timeout: float = Options.start_timeout,
+        max_items: int = Options.max_items,
+    ) -> Any:
+        """A class decorator, bare or with options. The task's name is the class's name."""
+        given = {name: value for name, value in locals().items() if hasattr(Options, name)}
+
+        def add(kind: T) -> T:
+            self._registry.add_task(kind, given)
+            return kind
+
+        return add if kind is _BARE else add(kind)
+
+    @overload
+    def job(self, function: Callable[P, R]) -> Job[P, R]: ...
+    @overload
+    def job(
+        self,
+        *,
+        retries: int = ...,
+        retry_delay: float = ...,
+        rate: float | None = ...,
+        version: int = ...,
+        item_timeout: float = ...,
+        idempotent: bool = ...,
+    ) -> Callable[[Callable[P, R]], Job[P, R]]: ...
+    def job(
+        self,
+        function: Any = _BARE,
+        *,
+        retries: int = Options.retries,
+        retry_delay: float = Options.retry_delay,
+        rate: float | None = None,
+        version: int = Options.version,
+        item_timeout: float = Options.item_timeout,
+        idempotent: bool = False,
+    ) -> Any:
+        """A function decorator, bare or with options. The job's name is the function's name."""
+        given = {name: value for name, value in locals().items() if hasattr(Options, name)}
+
+        def add(function: Callable[P, R]) -> Job[P, R]:
+            name = getattr(function, "__name__", "")
+            if isinstance(function, type) or not (callable(function) and name.isidentifier()):
+                raise ConfigError(
+                    f"{function!r} is not a function with a name. Put @tasks.job above a def, and "
+                    "give options by keyword."
+                )
+            job = Job(function, self.submit)
+            self._registry.add_job(job, given)
+            return job
+
+        return add if function is _BARE else add(function)
+
+    def schedule(
+        self,
+        task_or_job: type[Task] | Job[..., Any] | str,
+        cron: str,
+        params: Any = None,
+        *,
+        tz: str = "UTC",
+        name: str | None = None,
+        owner: str | None = None,
+    ) -> None:
+        """Have the dispatchers submit a task or job at each tick of `cron`. Call it at import.
+
+        `name` tells apart several schedules of one task.
+        """
+        values.check_label("name", name)
+        values.check_label("owner", owner)
+        row = {**self._registry.make_row(task_or_job, params), "owner": owner}
+        schedule = Schedule(cron, tz, row)
+        schedule.check()
+        if self._config.schedules.setdefault(name or schedule.task, schedule) != schedule:
             raise ConfigError(
-                f"Both {known.__module__} and {kind.__module__} register a task named "
-                f"{kind.__name__}. Rename one of the classes."
+                f"Two schedules are named {name or schedule.task!r}. Give each its own name=..."
             )
-        self._classes[kind.__name__] = kind
-        self._config.options[kind.__name__] = options
-        return kind
 
     def submit(
         self,
-        task: type[Task] | str,
+        task: type[Task] | Job[..., Any] | str,
         params: Any = None,
         *,
         owner: str | None = None,
@@ -84,60 +193,62 @@ class TaskQueue:
         run_at: datetime | None = None,
         priority: int = 0,
         connection: "sqlalchemy.Connection | None" = None,
+        lock: str | None = None,
     ) -> int:
-        """Store a task and return its id. A higher `priority` starts sooner.
+        """Store a task or job and return its id. A higher `priority` starts sooner.
 
         While a task with the same `key` is unfinished, nothing is stored and its id is returned.
-        With `connection`, the task is stored in that connection's transaction.
+        Tasks with the same `lock` run one at a time, oldest first. With `connection`, the task is
+        stored in that connection's transaction.
         """
-        name = task.__name__ if isinstance(task, type) else task
-        if not isinstance(name, str) or name not in self._classes:
-            raise ConfigError(
-                f"No task named {name!r} is registered; this queue has "
-                f"{', '.join(self._classes) or 'none'}. Pass a class that is decorated with "
-                "@tasks.register, or its name."
+        row = self._registry.make_row(task, params)
+        for name, label in (("owner", owner), ("key", key), ("lock", lock)):
+            values.check_label(name, label)
+        check_count("priority", priority, -LARGEST_INTEGER, LARGEST_INTEGER)
+        stamp = 0 if run_at is None else values.to_milliseconds(run_at)
+        row.update(owner=owner, task_key=key, lock_name=lock, priority=priority, run_at=stamp)
+        if connection is None:
+            task_id = self._access.run("write", lambda store: store.submit(row))
+        else:
+            task_id = self._access.submit_within(connection, row)
+        if key is not None and task_id == self._registry.running_id:
+            log.warning(
+                "Task %d submitted %s under its own key %r while it runs, so nothing was stored. "
+                "Submit it from an on_end job, or use lock= or tasks.schedule().",
+                *(task_id, row["name"], key),
             )
-        values.check_label("owner", owner)
-        values.check_label("key", key)
-        check_count("priority", priority, -_LARGEST_INTEGER, _LARGEST_INTEGER)
-        row = {
-            "name": name,
-            "params": values.to_json({} if params is None else params, "params"),
-            "owner": owner,
-            "task_key": key,
-            "run_at": 0 if run_at is None else values.to_milliseconds(run_at),
-            "priority": priority,
-        }
-        if connection is not None:
-            return self._access.submit_within(connection, row)
-        return self._access.run("write", lambda store: store.submit(row))
+        return task_id
 
     def get(self, task_id: int) -> TaskInfo:
         """The task as it is now. Raises TaskNotFound, as every method that takes an id does."""
-        return self._access.run("read", lambda store: store.get(values.check_id(task_id)))
+        task_id = values.check_id(task_id)
+        return self._access.run("read", lambda store: store.get(task_id))
 
     def search(
         self,
         *,
         owner: str | None = None,
-        status: TaskStatus | str | None = None,
+        status: TaskStatus | str | Iterable[TaskStatus | str] | None = None,
         offset: int = 0,
         limit: int = 10,
+        name: type[Task] | Job[..., Any] | str | None = None,
     ) -> list[TaskInfo]:
-        """Tasks, the newest first."""
-        values.check_label("owner", owner)
+        """Tasks and jobs, the newest first. `status` is one status or several."""
+        wanted = {"owner": owner, "name": name.__name__ if isinstance(name, (type, Job)) else name}
+        for column, label in wanted.items():
+            values.check_label(column, label)
         _check_page(offset, limit)
-        wanted = {
-            "owner": owner,
-            "status": None if status is None else values.check_status(status).value,
-        }
-        return self._access.run("read", lambda store: store.search(wanted, offset, limit))
+        several = (
+            status if isinstance(status, Iterable) and not isinstance(status, str) else [status]
+        )
+        statuses = None if status is None else set(map(values.check_status, several))
+        return self._access.run("read", lambda store: store.search(wanted, statuses, offset, limit))
 
     def failures(self, task_id: int, *, offset: int = 0, limit: int = 100) -> list[ItemFailure]:
         """The task's failed items, in the order of ``items()``."""
         _check_page(offset, limit)
         task_id = values.check_id(task_id)
-        return self._access.run("read", lambda store: store.failures(task_id, offset, limit))
+        return self._access.run("read", lambda store: store.failed_items(task_id, offset, limit))
 
     def pause(self, task_id: int) -> bool:
         """Start no more items; running ones finish. False: it was not pending or running."""
@@ -148,7 +259,7 @@ class TaskQueue:
         return self._change(task_id, "resume")
 
     def cancel(self, task_id: int) -> bool:
-        """End the task for good; running items finish. False: it had already finished."""
+        """End the task permanently; running items finish. False: it had already finished."""
         return self._change(task_id, "cancel")
 
     def retry(self, task_id: int, *, in_doubt: bool = False) -> int:
@@ -159,10 +270,37 @@ class TaskQueue:
         task_id = values.check_id(task_id)
         return self._access.run("write", lambda store: store.retry(task_id, in_doubt))
 
+    def prune(self, older_than: timedelta) -> int:
+        """Delete the tasks and jobs that ended at least that long ago, and return their number."""
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+            raise ConfigError(
+                f"older_than is {older_than!r}. Pass a timedelta of zero or more, such as "
+                "timedelta(days=30)."
+            )
+        seconds = older_than.total_seconds()
+        return self._access.run("write", lambda store: store.prune(seconds))
+
     def _change(self, task_id: int, verb: str) -> bool:
-        return self._access.run("write", lambda store: store.change(values.check_id(task_id), verb))
+        task_id = values.check_id(task_id)
+        return self._access.run("write", lambda store: store.change(task_id, verb))
+
+
+def include_name(name: str | None, type_: str, parent_names: object = None) -> bool:
+    """Pass it to Alembic's ``context.configure``, so that autogenerate ignores the task tables."""
+    return not (type_ == "table" and name is not None and name.startswith("gsyncinvoke_"))
+
+
+def _check_url(url: object) -> str:
+    if hasattr(url, "render_as_string"):
+        url = url.render_as_string(hide_password=False)
+    if not isinstance(url, str) or "://" not in url:
+        raise ConfigError(
+            "The TaskQueue's first argument is not a URL. Write it as sqlite:///tasks.db or "
+            "postgresql+psycopg2://user:password@host/database."
+        )
+    return url.strip()
 
 
 def _check_page(offset: int, limit: int) -> None:
-    check_count("offset", offset, 0, _LARGEST_INTEGER)
-    check_count("limit", limit, 0, _LARGEST_INTEGER)
+    check_count("offset", offset, 0, LARGEST_INTEGER)
+    check_count("limit", limit, 0, LARGEST_INTEGER)

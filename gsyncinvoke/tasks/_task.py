@@ -1,22 +1,21 @@
 """Task: the user's code for one kind of batch work."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from .._core.driver import Worker
-from .._core.errors import ConfigError
-from .._core.settings import MAX_WORKERS, check_count, check_seconds
-from ._model import Options
+from .._core.errors import Error
+from .._core.settings import check_seconds
 
 
 class Task:
     """Subclass it, and register the subclass with a TaskQueue.
 
-    Each of the task's workers has its own instance. The constructor's arguments are for tests.
+    Each worker, or each of its threads, has its own instance.
+    The constructor's arguments are for tests.
     """
 
-    #: How many items run at once, each in a worker process.
+    #: How many worker processes run its items.
     concurrency: int = 1
     #: Seconds for one item.
     item_timeout: float = 60.0
@@ -40,7 +39,7 @@ class Task:
         """Close connections here."""
 
     def items(self) -> Iterable[Any]:
-        """Any iterable of JSON values. All are stored before the first runs."""
+        """Any iterable of values that can be stored. All are stored before the first runs."""
         raise NotImplementedError
 
     def do(self, item: Any) -> object:
@@ -48,17 +47,24 @@ class Task:
         raise NotImplementedError
 
 
-def options_of(kind: type[Task]) -> Options:
-    if not (isinstance(kind, type) and issubclass(kind, Task)):
-        raise ConfigError(f"{kind!r} is not a task. Subclass gsyncinvoke.tasks.Task.")
-    name = kind.__name__
-    if kind.items is Task.items or kind.do is Task.do:
-        raise ConfigError(f"{name} is incomplete. Define both items(self) and do(self, item).")
-    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(check(kind.do) for check in lazy):
-        raise ConfigError(f"{name}.do would never run. Write it with no `async` and no `yield`.")
-    check_count(f"{name}.concurrency", kind.concurrency, 1, MAX_WORKERS)
-    check_seconds(f"{name}.item_timeout", kind.item_timeout)
-    if not isinstance(kind.idempotent, bool):
-        raise ConfigError(f"{name}.idempotent is {kind.idempotent!r}. Set it to True or False.")
-    return Options(kind.concurrency, kind.item_timeout, kind.idempotent)
+class SlowDown(Error):
+    """Raise it to say that the item had no effect, and that the task must wait.
+
+    No item of the task starts for `seconds`. Then the item runs again, and no retry is used up.
+    """
+
+    __module__ = "gsyncinvoke.tasks"
+
+    def __init__(self, seconds: float) -> None:
+        check_seconds("SlowDown's argument", seconds, zero=True)
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class ItemFailed(Error):
+    """Raise it to fail the item with no retry, and with exactly this text."""
+
+    __module__ = "gsyncinvoke.tasks"
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)

@@ -71,7 +71,7 @@ class Repeatable(Count):
 @tasks.register
 class Quote(Task):
     def items(self):
-        return [self.params["text"]]
+        return [self.params["text"] * self.params.get("repeat", 1)]
 
     def do(self, item):
         raise ValueError(item + self.owner)

@@ -28,6 +28,16 @@ def test_a_submitted_task_is_pending(shop):
     )
     assert (info.started_at, info.ended_at) == (None, None)
     assert shop.tasks.get(str(task_id)) == info
+    assert (info.key, info.lock, info.run_at, info.hosts, info.result) == (
+        None,
+        None,
+        None,
+        [],
+        None,
+    )
+    options = {"key": "k", "lock": "l", "priority": -3, "run_at": before.replace(microsecond=0)}
+    info = shop.tasks.get(shop.tasks.submit("Count", **options))
+    assert {name: getattr(info, name) for name in options} == options
 
 
 def test_search_is_exact_and_newest_first(shop):
@@ -40,6 +50,10 @@ def test_search_is_exact_and_newest_first(shop):
 
     assert found(owner="a") == [4, 0]
     assert found(owner="a", status="paused") == found(status=" Paused") == [0]
+    shop.tasks.cancel(ids[2])
+    assert found(status=["paused", "canceled"]) == [2, 0]
+    assert found(status=("pending", "paused"), name="Count", offset=3, limit=5) == [1, 0]
+    assert found(name="count") == found(status=[]) == []
     assert found(offset=1, limit=2) == [4, 3]
     with pytest.raises(ConfigError, match="pending, running"):
         found(status="finished")
@@ -155,7 +169,7 @@ def test_a_database_of_format_1_opens_whole(make_shop, sandbox):
         ("sqlite://", "in memory"),
         ("sqlite:////nowhere/tasks.db", "cannot write in /nowhere"),
         ("oracle://user:secret@/x", "postgresql://"),
-        ("postgresql+pg8000://user:secret@/x", "driver .* is missing"),
+        ("mysql+cymysql://user:secret@/x", "driver .* is missing"),
         ("postgresql+nonsense://user:secret@/x", "not one that SQLAlchemy knows"),
     ],
 )

@@ -1,7 +1,7 @@
 """Crashes, freezes, clocks and outages, on each of the three databases."""
 
-import contextlib
 import glob
+import signal
 import time
 from collections import Counter
 
@@ -10,24 +10,23 @@ import pytest
 import sqlalchemy as sa
 from databases import make_engine
 from harness import CLI, freeze, lines, need, wait_for_death, wait_until
-from tasking import LEASE
+from tasking import LEASE, kill_at_once, on_servers, on_sqlite
 
 from gsyncinvoke.tasks._db.database import Database
-from gsyncinvoke.tasks._db.lease import Lease
+from gsyncinvoke.tasks._db.items import Outcomes
+from gsyncinvoke.tasks._db.lease import Lease, take
+from gsyncinvoke.tasks._db.retrying import RetryingDatabase
+from gsyncinvoke.tasks._db.rows import fetch
 
 
-def let_leases_pass(shop, task_id, count):
-    """The holder renews its lease all the while, which is what is waited on."""
-    start = shop.column(task_id, "lease_until")
-    wait_until(lambda: shop.column(task_id, "lease_until") > start + count * LEASE * 1000)
-
-
-def kill_at_once(processes):
-    for strike in ("suspend", "kill"):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                getattr(process, strike)()
-    wait_for_death(*(process.pid for process in processes))
+def take_lease(shop, database, task_id):
+    """As a runner does, up to the first item."""
+    retrying = RetryingDatabase(database, "The test", lambda _: False)
+    row = retrying.run(lambda connection: fetch(connection, task_id))
+    row = take(retrying, row, "holder", shop.config.options[row.name], 10**6, suspect=False)
+    lease = Lease(retrying, row, 10**6)
+    lease.add_items(0, ["0"])
+    return lease
 
 
 def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
@@ -39,7 +38,7 @@ def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
     gate.wait_for()
     late = shop.cli("run", task_id)
     assert (late.returncode, "live owner" in late.stderr) == (1, True)
-    let_leases_pass(shop, task_id, 5)
+    shop.let_leases_pass(task_id, 5)
     gate.open()
     shop.assert_each_ran_once(task_id, 100)
     assert shop.column(task_id, "attempt") == 1
@@ -87,7 +86,7 @@ def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
     task_id = shop.submit("Repeatable", n=1000, wait=[600, 601])
     shop.dispatcher()
     gate.wait_for(2)
-    wait_until(lambda: shop.tasks.get(task_id).success == 600)
+    wait_until(lambda: shop.tasks.get(task_id).success == shop.runs(task_id).total() - 2)
     kill_at_once([shop.runner()])
     gate.open()
     assert shop.wait_for(task_id).success == 1000
@@ -106,6 +105,51 @@ def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate)
     shop.assert_each_ran_once(task_id, 6000)
 
 
+def test_a_retry_after_the_crash_limit_does_not_repeat_a_started_item(shop, gate):
+    task_id = shop.submit(n=10, wait=[5])
+    shop.dispatcher()
+    gate.wait_for()
+    runner = shop.runner()
+    with shop.locked():
+        freeze(runner.pid)
+    shop.sql("UPDATE gsyncinvoke_tasks SET crashes = 5")
+    kill_at_once([runner])
+    assert "crashed 6 times" in shop.wait_for(task_id, "failed").memo
+    gate.open()
+    assert shop.tasks.retry(task_id) == 0
+    assert (shop.wait_for(task_id).success, shop.runs(task_id)) == (9, Counter(range(10)))
+    assert [(each.item, each.in_doubt) for each in shop.tasks.failures(task_id)] == [(5, True)]
+
+
+@on_sqlite
+def test_signals_to_every_process_harm_no_runner(mail, sandbox, gate):
+    shop = mail(job={})
+    task_id, job_id = shop.submit("Mail", n=10, wait=[5]), shop.submit("send", wait=[0])
+    shop.dispatcher()
+    gate.wait_for(2)
+    for process in sandbox.processes("gsyncinvoke: "):
+        for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT):
+            process.send_signal(number)
+    gate.open()
+    shop.assert_each_ran_once(task_id, 10)
+    assert (shop.wait_for(job_id).success, shop.column(task_id, "attempt")) == (1, 1)
+
+
+@on_sqlite
+def test_a_dispatcher_that_is_told_to_stop_takes_nothing_new(mail, gate):
+    shop = mail(job={})
+    running = shop.submit("Mail", n=1, wait=[0]), shop.submit("send", wait=[0])
+    server = shop.dispatcher()
+    gate.wait_for(2)
+    server.signal(signal.SIGTERM)
+    server.wait_for_output("The dispatcher is stopping")
+    late = shop.submit("Mail"), shop.submit("send")
+    gate.open()
+    assert server.wait() == 0
+    assert [shop.tasks.get(each).success for each in running] == [1, 1]
+    assert [shop.column(each, "attempt") for each in late] == [0, 0]
+
+
 def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
     shop = leased_shop
     task_id = shop.submit(n=20, wait=[5])
@@ -119,7 +163,7 @@ def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
     before = shop.sql("SELECT * FROM gsyncinvoke_tasks")
     gate.open()
     owner.resume()
-    first.wait_for_output("has passed to another owner")
+    first.wait_for_output("has passed to another process")
     wait_for_death(owner.pid)
     assert shop.sql("SELECT * FROM gsyncinvoke_tasks") == before
     assert shop.runs(task_id) == Counter(range(20))
@@ -127,12 +171,13 @@ def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
 
 
 FREEZE_IN_A_WRITE = """
-import os, signal, sys
+import os, signal
+from os.path import exists
 if os.environ.get("FREEZE"):
     import sqlalchemy as sa
     @sa.event.listens_for(sa.Engine, "after_cursor_execute")
     def freeze(connection, cursor, statement, *_):
-        if "INSERT INTO gsyncinvoke_failures" in statement and not os.path.exists("frozen"):
+        if "gsyncinvoke_failures (task_id" in statement and not exists("frozen"):
             open("frozen", "w").write(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGSTOP)
 """
@@ -162,7 +207,7 @@ def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(leased_shop, gate):
     shop.assert_each_ran_once(task_id, 50)
 
 
-@pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+@on_servers
 def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
     shop = leased_shop
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
@@ -179,14 +224,13 @@ def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
     shop.assert_each_ran_once(task_id, 50)
 
 
-@pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+@on_servers
 def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
     task_id = shop.submit()
-    database = Database(shop.tasks._config, pinned=True)
-    lease = Lease(database, task_id, 1000, lambda _: False)
-    lease.take("holder", suspect=False)
+    database = Database(shop.config, retries=True)
+    lease = take_lease(shop, database, task_id)
     tries = []
-    sa.event.listen(database._engine, "handle_error", tries.append)
+    sa.event.listen(database.idle_connection().engine, "handle_error", tries.append)
     is_postgresql = shop.url.startswith("postgresql")
     blocked = (
         "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
@@ -201,8 +245,7 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
             rival.exec_driver_sql(
                 f"INSERT INTO gsyncinvoke_failures VALUES ({task_id}, {number}, '0', '0', false)"
             )
-        failed = [{"number": 0, "item": "0", "error": "no", "in_doubt": False}]
-        saving = background(lease.save, {"fail": 1}, failed)
+        saving = background(lease.save, {"fail": 1}, Outcomes([(0, "no", False)]))
         wait_until(lambda: shop.sql(blocked))
         rival.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {task_id}")
     saving.result()
@@ -213,20 +256,19 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
 
 def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
     task_id = shop.submit()
-    database = Database(shop.tasks._config, pinned=True)
+    database = Database(shop.config, retries=True)
     answers = iter([False, True] * 10)
 
-    def run(work, lock_wait, real=database.run):
-        result = real(work, lock_wait)
+    def run(*arguments, real=database.run, **options):
+        result = real(*arguments, **options)
         if not next(answers):
             raise sa.exc.OperationalError("", {}, ConnectionError("the answer was lost"))
         return result
 
     monkeypatch.setattr(database, "run", run)
-    lease = Lease(database, task_id, 1000, lambda _: False)
-    lease.take("holder", suspect=False)
-    lease.save({"fail": 1}, [{"number": 0, "item": "0", "error": "no", "in_doubt": False}])
-    lease.save({"success": 1}, [])
+    lease = take_lease(shop, database, task_id)
+    lease.save({"fail": 1}, Outcomes([(0, "no", False)]))
+    lease.save({"success": 1}, Outcomes())
     database.close()
     info = shop.tasks.get(task_id)
     assert (info.success, info.fail, len(shop.tasks.failures(task_id))) == (1, 1, 1)
@@ -242,7 +284,7 @@ def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, off
     first = sandbox.processes()
     clock = {"LD_PRELOAD": library[0], "FAKETIME": offset}
     shop.dispatcher(env={**clock, "TZ": "Asia/Tokyo"})
-    let_leases_pass(shop, task_id, 2)
+    shop.let_leases_pass(task_id, 2)
     assert shop.column(task_id, "attempt") == 1
     kill_at_once(first)
     assert shop.wait_for(task_id).success == 9

@@ -7,7 +7,8 @@ import gsyncinvoke.tasks
 
 def test_the_public_names():
     assert gsyncinvoke.tasks.__all__ == [
-        *("ItemFailure", "Task", "TaskInfo", "TaskNotFound", "TaskQueue", "TaskStatus")
+        *("ItemFailed", "ItemFailure", "Job", "SlowDown", "Task", "TaskInfo", "TaskNotFound"),
+        *("TaskQueue", "TaskStatus", "include_name"),
     ]
 
 
@@ -16,4 +17,7 @@ def test_the_defaults():
         "url": "sqlite:///tasks.db",
         "processes": 4,
         "lease": 30.0,
+        "job_workers": 2,
+        "schema": None,
+        "integrations": (),
     }

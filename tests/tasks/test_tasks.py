@@ -46,7 +46,7 @@ def test_tasks_that_have_nothing_to_show(shop):
     shop.dispatcher()
     assert (shop.wait_for(all_fail).fail, shop.wait_for(empty).total) == (3, 0)
     assert "LookupError: no such shop" in shop.wait_for(raises, "failed").memo
-    assert "must be JSON" in shop.wait_for(not_json, "failed").memo
+    assert "Item number 1 must be JSON" in shop.wait_for(not_json, "failed").memo
     assert shop.runs(raises) == {}
 
 
@@ -117,11 +117,10 @@ def test_a_row_that_cannot_run_holds_up_no_other(shop):
     shop.sql(f"UPDATE gsyncinvoke_tasks SET name = 'Retired' WHERE id = {unknown}")
     shop.sql(f"UPDATE gsyncinvoke_tasks SET params = '{{' WHERE id = {damaged}")
     shop.dispatcher()
-    assert "No task named 'Retired'" in shop.wait_for(unknown, "failed").memo
     assert "not JSON" in shop.wait_for(damaged, "failed").memo
     shop.assert_each_ran_once(fine, 2)
+    assert (shop.tasks.get(unknown).status, shop.column(unknown, "attempt")) == ("pending", 0)
     shop.sql(f"UPDATE gsyncinvoke_tasks SET name = 'Count' WHERE id = {unknown}")
-    shop.tasks.retry(unknown)
     shop.assert_each_ran_once(unknown, 2)
 
 

@@ -58,8 +58,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
     after its running items.
     """
     queue = app.queue
-    from ...tasks._db.lease import new_holder
-    from ...tasks._run.runner import Runner
+    from ...tasks._run.foreground import ForegroundRun
 
     spec = replace(app.spec, run_tasks=False, log=LogTarget(level=logging.WARNING))
     LogFile(spec.log).install()
@@ -78,7 +77,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
             # The terminal or the pipe has closed. The running items may still finish.
             runner.drain()
 
-    runner = Runner(app.admin.config, task_id, spec, temp_dir, on_tick)
+    runner = ForegroundRun(app.admin.config, task_id, spec, temp_dir, on_tick)
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, discovery.PoolDefinition) for each in app.definitions):
             generation = stack.enter_context(serve(spec, temp_dir)).current
@@ -89,7 +88,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
         _on_stop(runner.drain, runner.stop_now, *hangup)
         signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
-        runner.run(new_holder())
+        runner.run()
         info = _show(show, queue.get(task_id))
     _fail_unless_done(info)
 

@@ -95,7 +95,7 @@ def database_errors() -> Iterator[None]:
     except Exception as error:
         if not type(error).__module__.startswith("sqlalchemy."):
             raise
-        from ...tasks._db.database import describe
+        from ...tasks._db.errors import describe
 
         raise ConfigError(
             f"The tasks' database failed: {describe(error)}. Check it, and the TaskQueue's URL."

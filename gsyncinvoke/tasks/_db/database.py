@@ -2,176 +2,240 @@
 
 import contextlib
 import os
+import struct
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
-from .._model import QueueConfig
-from . import schema
+from .._config import QueueConfig
+from . import migration, schema, watchdog
+from .engine import LIBPQ_DRIVERS, make_engine
+from .errors import describe, is_denied, is_lock_error
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
 
 LOCK_WAIT = 30.0
-# SQLite's own waiting backs off to 100 ms, and would starve beside a task that commits all the
-# time. So it waits briefly, and `run` asks again.
-_SQLITE_WAIT = 0.01
-_CONNECT_TIMEOUT = 10
-_SETUP_LOCK = 0x6773796E63
-# Failures after which the work has certainly not been done.
-_MYSQL_LOCK_CODES = (1205, 1213)
-_POSTGRESQL_LOCK_STATES = ("40001", "40P01", "55P03")
+# A server waits this long for a lock, and `run` then asks again. PostgreSQL needs a second to
+# find a deadlock.
+_SERVER_LOCK_WAIT = 2
+_LONGEST_SILENCE = 30
+_SHORTEST_SILENCE = 10
+# For a migration or a retry, which may have millions of rows to go through.
+_LONGEST_STATEMENT = 3600
+_MOST_IDLE = 5
+
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+# Some drivers say goodbye to the server when a connection is collected, even in a forked child.
+_inherited: list[sa.Connection] = []
 
 
 class Database:
-    """Statements commit by themselves unless `transaction` says otherwise, so that a process that
-    freezes between two of them holds no lock."""
+    """A queue's database, and this process's idle connections to it.
 
-    def __init__(self, config: QueueConfig, *, pinned: bool = False) -> None:
-        self._engine = _make_engine(config)
-        self._lease = config.lease
-        self._pinned = pinned
-        self._connection: sa.Connection | None = None
-        self._ready = False
-        self._file: int | None = None
+    Statements commit by themselves unless a transaction is asked for, so that a process that
+    freezes between two of them holds no lock.
+    """
+
+    def __init__(self, config: QueueConfig, *, retries: bool = False, slow: bool = False) -> None:
+        """`retries`: the user of this object repeats what fails, so a failure should come soon and
+        a kept connection need not be tested first. `slow`: a statement may take an hour."""
+        self._silence = _LONGEST_STATEMENT if slow else _LONGEST_SILENCE
+        if retries:
+            self._silence = max(_SHORTEST_SILENCE, min(int(config.lease), _LONGEST_SILENCE))
+        self._engine = make_engine(config, self._silence)
+        self.config = config
         self.url = self._engine.url
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._is_mysql = self.url.get_backend_name() in schema.MYSQL
+        self._is_libpq = self.url.get_driver_name() in LIBPQ_DRIVERS
+        self._pings = not (retries or self.is_sqlite)
+        # A server ends a transaction whose client is silent for this long.
+        self._longest_idle = min(int(config.lease) + 1, 3600)
+        self._idle: list[sa.Connection] = []
+        self._files: list[int] = []
+        self.is_current = False
+        #: The schema that holds the tables, once it is known.
+        self.namespace = config.schema
+        #: Runs on each new connection that has a PostgreSQL session to itself.
+        self.on_session: Work[None] | None = None
+        weakref.finalize(self, _discard_all, self._idle)
+        _databases.add(self)
 
-    def run(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
+    def run(self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False) -> T:
+        """`work` is run again if it meets a lock. On first use, the tables are set up before."""
+        if self.is_sqlite:
+            self._follow_files()
+        if not self.is_current:
+            if self.run_unchecked(migration.stored_version, lock_wait) != schema.VERSION:
+                self._migrate(lock_wait)
+            self.is_current = True
+        return self.run_unchecked(work, lock_wait, transaction=transaction)
+
+    def write(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
+        return self.run(work, lock_wait, transaction=True)
+
+    def run_unchecked(
+        self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False
+    ) -> T:
+        """As `run`, whichever tables there are."""
         give_up = time.monotonic() + lock_wait
         while True:
             try:
-                return self._run_once(work)
+                return self._run_once(work, transaction)
             except sa.exc.DBAPIError as error:
                 if not is_lock_error(error) or time.monotonic() > give_up:
                     raise
                 time.sleep(0.001)
+            except (OSError, struct.error) as error:
+                # pg8000 lets these out when its connection breaks.
+                if self.url.get_driver_name() != "pg8000":
+                    raise
+                raise sa.exc.OperationalError(None, None, error) from error
+
+    def slow(self) -> "contextlib.closing[Database]":
+        return contextlib.closing(Database(self.config, slow=True))
+
+    def idle_connection(self) -> sa.Connection | None:
+        return self._idle[-1] if self._idle else None
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            _discard(connection)
-        self._engine.dispose()
+        _discard_all(self._idle)
 
-    def follow_file(self) -> None:
-        """A developer may delete the SQLite file, to which a kept connection would stay."""
-        if self.is_sqlite:
-            file = None
-            with contextlib.suppress(OSError):
-                file = os.stat(self.url.database or "").st_ino
-            if file != self._file:
-                self.close()
-                self._file, self._ready = file, False
-
-    def disown(self) -> None:
-        self._engine.dispose(close=False)
-
-    @contextlib.contextmanager
-    def transaction(self, connection: sa.Connection) -> Iterator[None]:
-        """A server ends it if its client is silent for a lease. If the block raises, `run` ends it
-        by closing the connection."""
-        say, dialect = connection.exec_driver_sql, connection.dialect.name
-        silence = min(int(self._lease) + 1, 3600)
-        if dialect in schema.MYSQL:
-            say(f"SET SESSION wait_timeout = {silence}")
-        say("BEGIN IMMEDIATE" if dialect == "sqlite" else "BEGIN")
-        if dialect == "postgresql":
-            say(f"SET LOCAL idle_in_transaction_session_timeout = '{silence}s'")
-            say(f"SET LOCAL lock_timeout = '{LOCK_WAIT:.0f}s'")
-        yield
-        say("COMMIT")
-        if dialect in schema.MYSQL:
-            say("SET SESSION wait_timeout = DEFAULT")
-
-    def _run_once(self, work: Work[T]) -> T:
-        connection, self._connection = self._connection or self._engine.connect(), None
+    def _migrate(self, lock_wait: float) -> None:
         try:
-            if not self._ready:
-                self._set_up(connection)
-                self._ready = True
-            result = work(connection)
+            with self.slow() as database:
+                # MySQL's DDL commits by itself.
+                database.run_unchecked(migration.migrate, lock_wait, transaction=not self._is_mysql)
+        except sa.exc.DBAPIError as error:
+            if not is_denied(error):
+                raise
+            raise ConfigError(
+                f"The task tables in {self.url} must be created or upgraded, and this role may "
+                f"not do that ({describe(error)}). Run `gsyncinvoke tasks migrate` with a role "
+                "that may, or give the output of `gsyncinvoke tasks migrate --sql` to one."
+            ) from None
+
+    def _run_once(self, work: Work[T], transaction: bool) -> T:
+        connection, is_new = self._take_idle(), False
+        if connection is None:
+            connection, is_new = self._engine.connect(), True
+        raw = connection.connection.dbapi_connection
+        try:
+            if self._is_libpq:
+                watchdog.watch(raw, self._silence)
+            if is_new:
+                self._configure(connection)
+            if transaction or connection.info.get("is_pooled"):
+                result = self._in_transaction(connection, work)
+            else:
+                result = work(connection)
         except BaseException as error:
-            if self._pinned and _is_harmless(connection, error):
-                self._connection = connection
+            # Reopening an SQLite file each time that it is locked would add to the contention.
+            is_lock = isinstance(error, sa.exc.DBAPIError) and is_lock_error(error)
+            if self.is_sqlite and is_lock and not is_new and not raw.in_transaction:  # type: ignore[union-attr]
+                self._idle.append(connection)
             else:
                 _discard(connection)
             raise
-        if self._pinned:
-            self._connection = connection
+        finally:
+            if self._is_libpq:
+                watchdog.release(raw)
+        after_commit = connection.info.pop("after_commit", ())
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(connection)
         else:
-            connection.close()
+            _discard(connection)
+        for action in after_commit:
+            action(self.url)
         return result
 
-    def _set_up(self, connection: sa.Connection) -> None:
-        if has_tables(connection):
-            return
-        say, dialect = connection.exec_driver_sql, connection.dialect.name
-        if dialect in schema.MYSQL:
-            # Its DDL commits by itself, so a transaction would exclude nobody.
-            say(f"SELECT GET_LOCK('gsyncinvoke_schema', {LOCK_WAIT:.0f})")
-            create_tables(connection)
-            say("SELECT RELEASE_LOCK('gsyncinvoke_schema')")
-            return
-        with self.transaction(connection):
-            if dialect == "postgresql":
-                say(f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})")
-            create_tables(connection)
+    def _take_idle(self) -> sa.Connection | None:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return None
+        if not self._pings:
+            return connection
+        raw = connection.connection.dbapi_connection
+        try:
+            if self._is_libpq:
+                watchdog.watch(raw, _SHORTEST_SILENCE)
+            connection.exec_driver_sql("SELECT 1")
+        except BaseException as error:
+            watchdog.release(raw)
+            _discard(connection)
+            if not isinstance(error, Exception):
+                raise
+            self.close()
+            return None
+        return connection
 
+    def _configure(self, connection: sa.Connection) -> None:
+        say = connection.exec_driver_sql
+        if self.is_sqlite:
+            self._files = self._files or self._identify_files()
+            return
+        if self._is_mysql:
+            wait = _SERVER_LOCK_WAIT
+            say(f"SET SESSION innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")
+            say("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        elif self._has_own_session(connection):
+            say(self._postgresql_limits("SESSION"))
+            if self.on_session is not None:
+                self.on_session(connection)
+        else:
+            # A pooler gives each transaction any session, so a setting holds only inside one.
+            connection.info["is_pooled"] = True
+        self.namespace = self.namespace or migration.find_namespace(connection)
+        connection.execution_options(schema_translate_map={None: self.namespace})
 
-def has_tables(connection: sa.Connection) -> bool:
-    if not sa.inspect(connection).has_table(schema.versions.name):
-        return False
-    version = connection.scalar(sa.select(sa.func.max(schema.versions.c.version)))
-    if version is not None and version > schema.VERSION:
-        raise ConfigError(
-            f"The tasks in {connection.engine.url} are in format {version}, and this release "
-            f"knows only format {schema.VERSION}. Upgrade gsyncinvoke."
+    def _has_own_session(self, connection: sa.Connection) -> bool:
+        """A pooler makes up the process id that it reports. pg8000 does not tell that id."""
+        if not self._is_libpq:
+            return False
+        reported = connection.connection.dbapi_connection.info.backend_pid  # type: ignore[union-attr]
+        return bool(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() == reported)
+
+    def _postgresql_limits(self, scope: str) -> str:
+        return (
+            f"SET {scope} lock_timeout = '{_SERVER_LOCK_WAIT}s'; "
+            f"SET {scope} idle_in_transaction_session_timeout = '{self._longest_idle}s'"
         )
-    return version is not None
 
+    def _in_transaction(self, connection: sa.Connection, work: Work[T]) -> T:
+        """If `work` raises, the caller ends the transaction by closing the connection."""
+        say = connection.exec_driver_sql
+        if self.is_sqlite:
+            say("BEGIN IMMEDIATE")
+        elif self._is_mysql:
+            say(f"SET SESSION wait_timeout = {self._longest_idle}")
+            say("BEGIN")
+        else:
+            limits = self._postgresql_limits("LOCAL") if connection.info.get("is_pooled") else ""
+            say(f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}")
+        result = work(connection)
+        say("COMMIT")
+        if self._is_mysql:
+            say("SET SESSION wait_timeout = DEFAULT")
+        return result
 
-def create_tables(connection: sa.Connection) -> None:
-    """The version is written last, so that a set-up that was cut off is finished by the next."""
-    if has_tables(connection):
-        return
-    schema.metadata.create_all(connection)
-    for index in schema.tasks.indexes:
-        index.create(connection, checkfirst=True)
-    connection.execute(schema.versions.insert().values(version=schema.VERSION))
+    def _follow_files(self) -> None:
+        """A kept connection would go on writing to an SQLite file that somebody has deleted."""
+        if self._files and self._files != self._identify_files():
+            self.close()
+            self._files, self.is_current = [], False
 
-
-def is_lock_error(error: sa.exc.DBAPIError) -> bool:
-    cause: Any = error.orig
-    state = getattr(cause, "pgcode", None) or getattr(cause, "sqlstate", None)
-    first = cause.args[0] if cause.args else None
-    return (
-        state in _POSTGRESQL_LOCK_STATES
-        or first in _MYSQL_LOCK_CODES
-        or first == "database is locked"
-    )
-
-
-def is_transient(error: BaseException) -> bool:
-    """Whether the same statement may succeed later."""
-    passing = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError)
-    return isinstance(error, sa.exc.DBAPIError) and (
-        isinstance(error, passing) or error.connection_invalidated or is_lock_error(error)
-    )
-
-
-def describe(error: BaseException) -> str:
-    """The driver's own words, without the SQL."""
-    return " ".join(str(getattr(error, "orig", error)).split())
-
-
-def _is_harmless(connection: sa.Connection, error: BaseException) -> bool:
-    """Reopening an SQLite file each time that it is locked would only add to the contention."""
-    if not (isinstance(error, sa.exc.DBAPIError) and is_lock_error(error)):
-        return False
-    return not getattr(connection.connection.dbapi_connection, "in_transaction", True)
+    def _identify_files(self) -> list[int]:
+        found = []
+        for suffix in ("", "-wal"):
+            with contextlib.suppress(OSError):
+                found.append(os.stat(f"{self.url.database}{suffix}").st_ino)
+        return found
 
 
 def _discard(connection: sa.Connection) -> None:
@@ -179,61 +243,23 @@ def _discard(connection: sa.Connection) -> None:
     connection.close()
 
 
-def _make_engine(config: QueueConfig) -> sa.Engine:
-    try:
-        url = sa.make_url(config.url)
-        backend = url.get_backend_name()
-        if backend not in schema.DIALECTS:
-            raise ConfigError(
-                f"Tasks cannot be kept in {backend!r}. Begin the URL with sqlite://, "
-                "postgresql:// or mysql://."
-            )
-        if url.get_dialect().is_async:
-            raise ConfigError(f"{url.drivername} is for asyncio. Name a blocking driver.")
-        common: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
-        if backend == "sqlite":
-            return _make_sqlite_engine(url, config.directory, common)
-        wait = "timeout" if url.get_driver_name() == "pg8000" else "connect_timeout"
-        arguments = {} if wait in url.query else {wait: _CONNECT_TIMEOUT}
-        return sa.create_engine(url, pool_pre_ping=True, connect_args=arguments, **common)
-    except (sa.exc.ArgumentError, ValueError) as error:
-        raise ConfigError(
-            f"The TaskQueue's URL is not one that SQLAlchemy knows ({type(error).__name__}). Write "
-            "it as sqlite:///tasks.db or postgresql+psycopg2://user:password@host/database."
-        ) from None
-    except ImportError as error:
-        raise ConfigError(
-            f"The driver for {url.drivername} is missing ({error}). Install it, or name another in "
-            "the URL, such as postgresql+psycopg2:// or mysql+pymysql://."
-        ) from None
+def _discard_all(connections: list[sa.Connection]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            _discard(connections.pop())
 
 
-def _make_sqlite_engine(url: sa.URL, directory: str, common: dict[str, Any]) -> sa.Engine:
-    if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
-        raise ConfigError(
-            "Other processes cannot see a database in memory. Name a file: sqlite:///tasks.db."
-        )
-    if "uri" not in url.query:
-        path = os.path.join(directory, url.database)
-        if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
-            raise ConfigError(
-                f"SQLite cannot write in {os.path.dirname(path)}. Create that directory, or give "
-                "the TaskQueue a URL in a writable one: sqlite:////var/lib/myapp/tasks.db."
-            )
-        url = url.set(database=path)
-    # No pool: an SQLite connection that is open across a fork can corrupt the file.
-    engine = sa.create_engine(
-        url, poolclass=sa.NullPool, connect_args={"timeout": _SQLITE_WAIT}, **common
-    )
+def _close_sqlite() -> None:
+    """An SQLite connection that is open across a fork can corrupt the file."""
+    for database in list(_databases):
+        if database.is_sqlite:
+            database.close()
 
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            # An item's mark must be on the disk before the item runs.
-            connection.execute("PRAGMA synchronous = FULL")
-        except BaseException:
-            connection.close()
-            raise
 
-    return engine
+def _forget_parent() -> None:
+    for database in _databases:
+        _inherited.extend(database._idle)
+        database._idle.clear()
+
+
+os.register_at_fork(before=_close_sqlite, after_in_child=_forget_parent)

@@ -1,214 +1,203 @@
-"""The SQL of a task's holder: taking the claim, and every write made under it."""
+"""The lease on a task: taking it, and every write that is made under it."""
 
-import json
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any
 
 import sqlalchemy as sa
 
 from ..._core.errors import Error
 from ..._core.text import printable
-from ..._os.log import log
-from .._model import TaskNotFound, TaskStatus
-from .._values import LARGEST_VALUE
-from .database import Database, Work, describe, is_transient
-from .schema import Now, failures, items, tasks
-from .store import fetch, status_values, touch
-
-T = TypeVar("T")
+from .._config import Options
+from .._model import ACTIVE, TaskNotFound, TaskStatus
+from . import items, rows
+from .database import Work
+from .items import Item, Outcomes
+from .queries import host_of
+from .retrying import RetryingDatabase
+from .schema import Now, Stage, retries, tasks
+from .wakeup import Channel
 
 # After the database has been away, every lease looks expired. A live holder writes within this.
-_CHALLENGE_TIME = 1.5
-_BETWEEN_TRIES = 0.2
-_PAGE = 1000
-_DELETE = 20_000
+CHALLENGE_TIME = 1.5
+LONGEST_PAGE = 2000
+_DELETED_AT_ONCE = 20_000
 
-_WRITE = (
-    tasks.update()
-    .where(tasks.c.id == sa.bindparam("my_id"), tasks.c.attempt == sa.bindparam("my_attempt"))
-    .where(tasks.c.step == sa.bindparam("my_step"))
-    .values(step=tasks.c.step + 1, modified_at=Now(), lease_until=Now() + sa.bindparam("lease"))
-)
+
+def fenced(table: sa.Table, *key: Any) -> sa.Update:
+    """An update that renews a lease, and does nothing unless the lease is as its holder left it."""
+    return (
+        table.update()
+        .where(*key, table.c.holder == sa.bindparam("my_name"))
+        .where(table.c.step == sa.bindparam("my_step"))
+        .values(step=table.c.step + 1, modified_at=Now())
+        .values(lease_until=Now() + sa.bindparam("lease", type_=sa.BigInteger))
+    )
+
+
+_WRITE = fenced(tasks, tasks.c.id == sa.bindparam("my_id"))
 _WRITE_IF_RUNNING = _WRITE.where(tasks.c.status == TaskStatus.RUNNING.value)
 
 
 class Declined(Error):
-    """The task cannot be claimed, and the message says why."""
+    """This process may not run the task now, and the message says why."""
 
 
 class LeaseLost(Exception):
-    pass
+    """Another process has taken over."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A time, by this process's monotonic clock, before which no item of the task may start."""
+
+    until: float = 0.0
+    reason: str | None = None
+
+    @classmethod
+    def of(cls, row: Any) -> "Wait":
+        return cls(monotonic() + (row.wake_at - row.now) / 1000, row.wait_reason)
+
+    def values(self) -> dict[str, Any]:
+        left = math.ceil((self.until - monotonic()) * 1000)
+        return {"wake_at": Now() + left, "wait_reason": self.reason} if left > 0 else {}
 
 
 def new_holder() -> str:
     return f"{os.uname().nodename[:200]} {os.urandom(6).hex()}"
 
 
+def take(
+    database: RetryingDatabase, row: Any, holder: str, options: Options, ms: int, *, suspect: bool
+) -> Any:
+    """Take the lease on the task as `row` shows it, for `ms`, and return the row as it is then.
+
+    With `suspect`, a lease that looks good is challenged too.
+    """
+    if not row.held and row.status not in ACTIVE:
+        remedy = {"paused": " Resume it first.", "failed": " Retry it first."}.get(row.status, "")
+        raise Declined(f"Task {row.id} is {row.status}.{remedy}")
+    if not row.held and row.status == TaskStatus.PENDING and row.stage != Stage.READY:
+        raise Declined(f"Task {row.id} waits for its time or for its lock.")
+    if row.held and row.lease_until:
+        if row.lease_until >= row.now and not suspect:
+            raise taken(row)
+        database.run(partial(rows.touch, task_id=row.id))
+        time.sleep(CHALLENGE_TIME)
+    update = (
+        tasks.update()
+        .where(tasks.c.id == row.id, tasks.c.status == row.status)
+        .where(tasks.c.attempt == row.attempt, tasks.c.step == row.step)
+        .values(rows.status_values(TaskStatus.RUNNING) if row.status in ACTIVE else {})
+        .values(held=1, holder=holder, attempt=row.attempt + 1, step=row.step + 1)
+        .values(lease_until=Now() + ms, crashes=row.crashes + row.held)
+        .values(started_at=row.started_at or Now(), on_end=options.on_end or row.on_end)
+    )
+    database.run(lambda connection: connection.execute(update))
+    mine = database.run(partial(rows.fetch, task_id=row.id))
+    if mine.holder != holder or not mine.held:
+        raise taken(mine)
+    return mine
+
+
+def taken(row: Any) -> Declined:
+    if not (row.held and row.holder):
+        return Declined(f"Task {row.id} is {row.status} now.")
+    left = max(0, row.lease_until - row.now) // 1000 + 1
+    return Declined(
+        f"Task {row.id} is already running on {printable(host_of(row.holder))}: it has a live "
+        f"owner. If that process has just died, try again when its lease ends, in {left} s."
+    )
+
+
 class Lease:
-    """Each write checks the attempt, so a replaced holder changes nothing; and the step, so a
-    write can be repeated when the database never said whether it had committed."""
+    """The right to run all of a task's items.
 
-    def __init__(
-        self, database: Database, task_id: int, lease: float, give_up: Callable[[float], bool]
-    ) -> None:
-        self._database = database
-        self._lease = int(lease * 1000)
-        self._give_up = give_up
-        self._attempt = self._step = 0
+    Each write checks the holder and the step. So a holder that has been replaced changes nothing,
+    and a write can be repeated if the database never said whether it had committed.
+    """
+
+    def __init__(self, database: RetryingDatabase, row: Any, ms: int) -> None:
+        self.database = database
+        self.row = row
+        self.ms = ms
+        #: False once the task has been paused or cancelled.
+        self.is_wanted = row.status == TaskStatus.RUNNING
+        self.wait = Wait.of(row)
+        self._step: int = row.step
         self._page_length = 16
-        self.id = task_id
-        # False once a user has paused or cancelled the task.
-        self.is_wanted = True
 
-    def take(self, holder: str, *, suspect: bool) -> Any:
-        """Return the row. With `suspect`, a lease that looks good is challenged too."""
-        row = self._retry_until_available(lambda connection: fetch(connection, self.id))
-        if not row.held and row.status not in (TaskStatus.PENDING, TaskStatus.RUNNING):
-            remedy = {"paused": " Resume it first.", "failed": " Retry it first."}.get(
-                row.status, ""
-            )
-            raise Declined(f"Task {self.id} is {row.status}.{remedy}")
-        if row.held and row.lease_until:
-            if row.lease_until >= row.now and not suspect:
-                raise self._taken(row)
-            self._retry_until_available(lambda connection: touch(connection, self.id))
-            time.sleep(_CHALLENGE_TIME)
-        self.is_wanted = row.status in (TaskStatus.PENDING, TaskStatus.RUNNING)
-        update = (
-            tasks.update()
-            .where(tasks.c.id == self.id, tasks.c.status == row.status)
-            .where(tasks.c.attempt == row.attempt, tasks.c.step == row.step)
-            .values(status_values(TaskStatus.RUNNING) if self.is_wanted else {})
-            .values(held=1, holder=holder, attempt=row.attempt + 1, step=row.step + 1)
-            .values(lease_until=Now() + self._lease, crashes=tasks.c.crashes + row.held)
-            .values(started_at=row.started_at or Now())
+    def save(self, progress: dict[str, Any], outcomes: Outcomes, wait: Wait | None = None) -> None:
+        def more(connection: sa.Connection) -> None:
+            outcomes.save(connection, self.row.id)
+            if wait and (values := wait.values()):
+                rows.update(connection, self.row.id, **values)
+
+        self.write(progress, more if outcomes or wait else None)
+        self.wait = wait or self.wait
+
+    def next_page(self, first: int) -> list[Item]:
+        page = self.database.run(
+            lambda connection: items.read_page(connection, self.row.id, first, self._page_length)
         )
-        self._retry_until_available(lambda connection: connection.execute(update))
-        mine = self._retry_until_available(lambda connection: fetch(connection, self.id))
-        if mine.holder != holder or not mine.held:
-            raise self._taken(mine)
-        self._attempt, self._step = mine.attempt, mine.step
-        return mine
+        # Measuring an item reads it, so look little further than a page is likely to reach.
+        self._page_length = min(4 * len(page) + 1, LONGEST_PAGE)
+        return page
 
-    def _taken(self, row: Any) -> Declined:
-        if not row.held:
-            return Declined(f"Task {self.id} is {row.status} now.")
-        host = printable((row.holder or "").rpartition(" ")[0])
-        left = max(0, row.lease_until - row.now) // 1000 + 1
-        return Declined(
-            f"Task {self.id} is already running: it has a live owner on {host}. "
-            f"If that process has just died, try again when its lease ends, in {left} s."
-        )
+    def due_retries(self, longest: int, but: Collection[int]) -> tuple[list[Item], float]:
+        others = retries.c.number.not_in(but)
+        return self.database.run(lambda c: items.due_retries(c, self.row.id, longest, others))
 
-    def save(self, progress: dict[str, Any], failed: list[dict[str, Any]]) -> None:
-        rows = [{**row, "task_id": self.id, "error": json.dumps(row["error"])} for row in failed]
-        self._write(progress, (lambda c: c.execute(failures.insert(), rows)) if rows else None)
-
-    def add_items(self, first: int, chunk: list[str]) -> None:
-        rows = [
-            {"task_id": self.id, "number": n, "item": item} for n, item in enumerate(chunk, first)
-        ]
-        if rows:
-            self._write({}, lambda connection: connection.execute(items.insert(), rows))
-
-    def finish_listing(self, total: int) -> None:
-        self._write({"listed": 1, "total": total})
+    def add_items(self, first: int, texts: list[str]) -> None:
+        if texts:
+            self.database.run(lambda connection: items.check_sizes(connection, first, texts))
+            self.write({}, lambda connection: items.add(connection, self.row.id, first, texts))
 
     def delete_items(self) -> None:
         """In small steps, so that others can write in between."""
-        mine = items.c.task_id == self.id
-        lowest = sa.select(items.c.number).where(mine).order_by(items.c.number).limit(1)
-        while (
-            first := self._retry_until_available(lambda connection: connection.scalar(lowest))
-        ) is not None:
-            delete = items.delete().where(mine, items.c.number < first + _DELETE)
-            self._write({}, partial(sa.Connection.execute, statement=delete))
-
-    def read_items(self, numbers: set[int]) -> dict[int, str]:
-        query = self._items().where(items.c.number.in_(numbers))
-        return dict(
-            self._retry_until_available(lambda connection: connection.execute(query).tuples().all())
-        )
-
-    def read_page(self, first: int) -> list[tuple[int, str]]:
-        """The items from that number on, as many as are cheap to hold."""
-        rest = [items.c.task_id == self.id, items.c.number >= first]
-        sizes = sa.select(sa.func.length(items.c.item)).where(*rest).order_by(items.c.number)
-
-        def read(connection: sa.Connection) -> list[tuple[int, str]]:
-            totals = accumulate(connection.scalars(sizes.limit(self._page_length)))
-            count = max(1, sum(total <= 4 * LARGEST_VALUE for total in totals))
-            return list(connection.execute(self._items().where(*rest).limit(count)).tuples())
-
-        page = self._retry_until_available(read)
-        # Measuring an item reads it, so look little further than a page is likely to reach.
-        self._page_length = min(2 * len(page) + 1, _PAGE)
-        return page
+        task_id = self.row.id
+        while (first := self.database.run(lambda c: items.lowest(c, task_id))) is not None:
+            self.write(
+                {}, partial(items.delete_below, task_id=task_id, end=first + _DELETED_AT_ONCE)
+            )
 
     def release(self, status: TaskStatus, memo: str | None = None) -> None:
         """The status stands only if no user has set another meanwhile."""
-        while True:
-            before = self.is_wanted
-            ending = {**status_values(status), "memo": memo and json.dumps(memo)} if before else {}
-            if self._try_write({}, None, {"held": 0, **ending}):
-                return
 
-    def _items(self) -> Any:
-        columns = sa.select(items.c.number, items.c.item)
-        return columns.where(items.c.task_id == self.id).order_by(items.c.number)
+        def more(connection: sa.Connection) -> None:
+            if self.is_wanted:
+                text = memo and rows.error_json(connection, memo)
+                rows.set_status(connection, self.row, status, memo=text, **self.wait.values())
+            else:
+                # It may have been resumed, or have a lock to pass on.
+                Channel.TASKS.wake(connection)
 
-    def _write(self, values: dict[str, Any], more: Work[Any] | None = None) -> None:
-        while not self._try_write(values, more):
-            pass
+        self.write({"held": 0}, more)
 
-    def _try_write(
-        self, values: dict[str, Any], more: Work[Any] | None, computed: dict[str, Any] | None = None
-    ) -> bool:
-        """False, with nothing written, at the first sight of a pause or a cancellation."""
-        update = _WRITE_IF_RUNNING if self.is_wanted else _WRITE
-        if computed:
-            update = update.values(computed)
-        guards = {"my_id": self.id, "my_attempt": self._attempt, "my_step": self._step}
-        parameters = {**values, **guards, "lease": self._lease}
+    def write(self, values: dict[str, Any], more: Work[Any] | None = None) -> None:
+        """Set columns of the task's row, and run `more` in the same transaction."""
+        parameters = {**values, "my_id": self.row.id, "my_name": self.row.holder}
+        parameters.update(my_step=self._step, lease=self.ms)
 
         def write(connection: sa.Connection) -> bool:
-            if more is None:
-                return bool(connection.execute(update, parameters).rowcount)
-            with self._database.transaction(connection):
-                if written := bool(connection.execute(update, parameters).rowcount):
-                    more(connection)
+            update = _WRITE_IF_RUNNING if self.is_wanted else _WRITE
+            if (written := bool(connection.execute(update, parameters).rowcount)) and more:
+                more(connection)
             return written
 
-        if not self._retry_until_available(write):
+        while not self.database.run(write, transaction=more is not None):
             try:
-                row = self._retry_until_available(lambda connection: fetch(connection, self.id))
+                row = self.database.run(partial(rows.fetch, task_id=self.row.id))
             except TaskNotFound:
                 raise LeaseLost from None
-            if row.attempt != self._attempt or row.step not in (self._step, self._step + 1):
+            if (row.attempt, row.step) == (self.row.attempt, self._step + 1):
+                break
+            if (row.holder, row.step) != (self.row.holder, self._step):
                 raise LeaseLost
-            if row.step == self._step:
-                self.is_wanted = False
-                return False
+            self.is_wanted = False
         self._step += 1
-        return True
-
-    def _retry_until_available(self, work: Work[T]) -> T:
-        """Outcomes are kept for as long as the database is away."""
-        began = None
-        while True:
-            try:
-                return self._database.run(work, lock_wait=1.0)
-            except sa.exc.DBAPIError as error:
-                if not is_transient(error):
-                    raise
-                waited = 0.0 if began is None else time.monotonic() - began
-                if began is None:
-                    began = time.monotonic()
-                    log.warning("Task %d waits for the database: %s", self.id, describe(error))
-                if self._give_up(waited):
-                    raise
-                time.sleep(_BETWEEN_TRIES)

@@ -1,161 +1,194 @@
-"""The dispatcher: it starts a process for each task that is ready, or has lost its owner."""
+"""The dispatcher: it submits scheduled tasks, and starts a runner for each task that is due."""
 
+import hashlib
+import math
 import os
 import signal
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import sqlalchemy as sa
 
+from ..._core.context import RUNTIME_VARIABLE
 from ..._core.errors import ConfigError
-from ..._core.text import describe_exit, printable
-from ..._os import native
-from ..._os.children import Child, Children
+from ..._core.text import printable
+from ..._os.children import Children
 from ..._os.control_socket import ControlSocket
 from ..._os.log import LogFile, log
 from ..._supervisor.spec import Spec
-from .._db.database import Database, describe, is_lock_error
-from .._db.lease import Declined, new_holder
-from .._db.store import Store, touch
-from .._model import QueueConfig, TaskNotFound
-from .runner import Runner
+from .._config import QueueConfig
+from .._db import polling, rows, schedules, sweep
+from .._db.database import Database, T, Work
+from .._db.errors import describe, is_lock_error
+from .._db.wakeup import Channel, Listener
+from .._model import TaskNotFound, TaskStatus
+from .processes import RunnerProcesses
+from .recovery import Recovery
+from .workers import Launcher
 
-_POLL = 0.2
-
-
-@dataclass
-class _Run:
-    task_id: int
-    name: str
-    holder: str
-    child: Child
+_SHORTEST_POLL_INTERVAL = 0.005
+_BETWEEN_TRIES = 0.2
+_ANNOUNCE_INTERVAL = 5.0
+_ANNOUNCED_FOR = 15.0
+_ERRORS = (sa.exc.SQLAlchemyError, ConfigError, OSError, TaskNotFound)
 
 
 def dispatch(
-    argument: dict[str, Any], spec: Spec, temp_dir: str, log_file: LogFile, link: ControlSocket
+    argument: dict[str, Any], spec: Spec, temp_dir: str, log_file: LogFile, control: ControlSocket
 ) -> None:
     if spec.log.path and not os.access(spec.log.path, os.W_OK):
         # The tasks' workers cannot open the log either, and fall back on standard error.
         os.dup2(log_file.fd, 2)
-    dispatcher = _Dispatcher(QueueConfig.parse(argument), spec, temp_dir, Children(log_file.fd))
-    link.send("ready")
+    launcher = Launcher(QueueConfig.parse(argument), spec, temp_dir)
+    dispatcher = _Dispatcher(launcher, Children(log_file.fd))
+    control.send("ready")
     dispatcher.run()
 
 
 class _Dispatcher:
-    def __init__(self, config: QueueConfig, spec: Spec, temp_dir: str, children: Children) -> None:
-        self._config = config
-        self._spec = spec
-        self._temp_dir = temp_dir
+    """The loop that polls the database. It imports and runs none of the user's code."""
+
+    def __init__(self, launcher: Launcher, children: Children) -> None:
+        self._config = launcher.config
         self._children = children
-        self._store = Store(Database(config, pinned=True))
-        self._runs: list[_Run] = []
-        self._crashed: list[_Run] = []
-        # For each held task, its step and since when it has been seen there.
-        self._seen: dict[int, tuple[int, float]] = {}
+        self._database = Database(self._config, retries=True)
+        self._listener = Listener(self._database, Channel.TASKS)
+        self._recovery = Recovery(self._database)
+        self._processes = RunnerProcesses(launcher, children)
+        # A dispatcher that replaces one that has crashed takes over its row.
+        place = f"{os.uname().nodename} {os.environ[RUNTIME_VARIABLE]}"
+        self._key = hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
+        self._announced_at = -math.inf
+        # For each schedule, its next tick by the database's clock.
+        self._ticks: dict[str, int] = {}
         self._trouble: str | None = None
-        self._stop_signal: int | None = None
         for number in (signal.SIGTERM, signal.SIGQUIT):
-            signal.signal(number, self._stop)
+            signal.signal(number, lambda number, _: self._processes.stop(number))
 
     def run(self) -> None:
-        log.info("The dispatcher started, on %s", self._store.database.url)
-        announced = False
-        while self._stop_signal is None or self._runs:
-            self._collect()
-            try:
-                self._look()
-            except (sa.exc.SQLAlchemyError, ConfigError, OSError) as error:
-                if self._trouble != (trouble := describe(error)):
-                    log.error("The dispatcher keeps trying: %s", trouble)
-                self._trouble = trouble
-            else:
-                self._trouble = None
-            if self._stop_signal is not None:
-                for run in self._runs:
-                    run.child.signal(self._stop_signal)
-                    run.child.signal(signal.SIGCONT)
-                if not announced:
-                    log.info("The dispatcher is stopping, after its tasks' running items")
-                announced = True
-            if self._stop_signal is None or self._runs:
-                self._children.wait(_POLL)
-        self._store.database.close()
+        processes = self._processes
+        processes.supervise()
+        self._attempt(self._announce)
+        log.info("The dispatcher started, on %s", self._database.url)
+        while not processes.is_stopping:
+            processes.supervise()
+            polled_at = monotonic()
+            self._listener.clear()
+            wait = self._attempt(self._poll)
+            self._sleep(min(wait, processes.supervise() - monotonic()), polled_at)
+        self._listener.close()
+        self._database.on_session = None
+        processes.supervise()
+        log.info("The dispatcher is stopping, after its tasks' running items")
+        if self._trouble is None:
+            self._attempt(lambda: self._run(partial(polling.withdraw, key=self._key)))
+        while True:
+            wake_at = processes.supervise()
+            self._attempt(self._look_after_runners)
+            if not processes.any_left():
+                break
+            self._children.wait(min(wake_at - monotonic(), _BETWEEN_TRIES))
+        self._database.close()
 
-    def _stop(self, number: int, _: object) -> None:
-        if self._stop_signal != signal.SIGQUIT:
-            self._stop_signal = number
-
-    def _collect(self) -> None:
-        for run in [run for run in self._runs if run.child.exit_code is not None]:
-            self._runs.remove(run)
-            if run.child.exit_code:
-                self._crashed.append(run)
-                how = f"{describe_exit(run.child.exit_code)}{run.child.crash_output()}"
-                log.error("Task %s %d: its process %s", run.name, run.task_id, how)
-
-    def _look(self) -> None:
-        self._store.database.follow_file()
-        self._unfreeze()
-        while self._crashed:
-            self._store.expire(self._crashed[-1].task_id, self._crashed[-1].holder)
-            self._crashed.pop()
-        if self._stop_signal is not None:
-            return
-        active = {run.task_id for run in self._runs if run.child.frozen_since is None}
-        if (room := self._config.processes - len(active)) <= 0:
-            return
-        held, ready = self._store.poll(room + len(active))
-        candidates = [(row, True) for row in self._silent(held)] + [(row, False) for row in ready]
-        for row, suspect in [each for each in candidates if each[0].id not in active][:room]:
-            self._start(row.id, printable(row.name), suspect)
-
-    def _silent(self, held: list[Any]) -> list[Any]:
-        """By the database's clock, or by this process's own watch: SQLite has only the host's
-        clock, which may have been set back."""
-        now, seen = monotonic(), self._seen
-        self._seen = {
-            row.id: seen[row.id] if seen.get(row.id, (None,))[0] == row.step else (row.step, now)
-            for row in held
-        }
-        return [
-            row for row in held if row.expired or now - self._seen[row.id][1] > self._config.lease
-        ]
-
-    def _unfreeze(self) -> None:
-        """A process that is stopped in the middle of a write holds SQLite's only write lock."""
-        for run in self._runs:
-            since = run.child.frozen_since
-            if since is not None and monotonic() - since > self._config.lease:
-                try:
-                    self._store.database.run(partial(touch, task_id=run.task_id), lock_wait=1.0)
-                except sa.exc.DBAPIError as error:
-                    if not is_lock_error(error):
-                        raise
-                    log.error(
-                        "Task %s %d is frozen with the database locked", run.name, run.task_id
-                    )
-                    run.child.signal(signal.SIGKILL)
-
-    def _start(self, task_id: int, name: str, suspect: bool) -> None:
-        holder = new_holder()
-        # No connection may be open across a fork.
-        self._store.database.close()
-        main = partial(self._run_task, task_id, holder, suspect)
-        child = self._children.fork(f"gsyncinvoke: task {name} {task_id}", main, tethered=False)
-        self._runs.append(_Run(task_id, name, holder, child))
-
-    def _run_task(self, task_id: int, holder: str, suspect: bool, link: ControlSocket) -> None:
-        def check_dispatcher() -> None:
-            if native.wait_readable(link.fd, 0):
-                runner.drain()
-
-        runner = Runner(self._config, task_id, self._spec, self._temp_dir, check_dispatcher)
-        signal.signal(signal.SIGTERM, lambda *_: runner.drain())
-        signal.signal(signal.SIGQUIT, lambda *_: runner.stop_now())
+    def _attempt(self, work: Any) -> float:
+        """Returns what `work` does, or else the seconds until the next try."""
         try:
-            runner.run(holder, suspect=suspect)
-        except (Declined, TaskNotFound) as reason:
-            log.debug("%s", reason)
+            wait = work()
+        except _ERRORS as error:
+            if self._trouble != (trouble := describe(error)):
+                log.error("The dispatcher keeps trying: %s", trouble)
+            self._trouble = trouble
+            self._recovery.restart_challenges()
+            return _BETWEEN_TRIES
+        self._trouble = None
+        return wait or 0.0
+
+    def _sleep(self, seconds: float, polled_at: float) -> None:
+        if self._processes.is_stopping:
+            return
+        descriptors = self._listener.descriptors()
+        for fd in descriptors:
+            self._children.also_wait_for(fd, True)
+        self._children.wait(min(seconds, self._listener.longest_wait()))
+        for fd in descriptors:
+            self._children.also_wait_for(fd, False)
+        # Many messages in a row are answered by one poll.
+        if (left := polled_at + _SHORTEST_POLL_INTERVAL - monotonic()) > 0:
+            self._children.wait(left)
+
+    def _run(self, work: Work[T], *, transaction: bool = False) -> T:
+        return self._database.run(work, 1.0, transaction=transaction)
+
+    def _poll(self) -> float:
+        """Returns the seconds until something is due."""
+        self._look_after_runners()
+        self._announce()
+        seen = self._run(polling.glance)
+        due_at = math.inf if seen.wake_at is None else seen.wake_at
+        if due_at <= seen.now or seen.untallied:
+            # If another dispatcher is sweeping, it may leave something behind.
+            due_at = seen.now + (0 if self._run(sweep.sweep, transaction=True) else 50)
+        if seen.held or seen.ready:
+            self._start_tasks(self._run(polling.leases) if seen.held else [], bool(seen.ready))
+        for name in self._config.schedules:
+            if self._ticks.get(name, 0) <= seen.now and not self._processes.is_stopping:
+                self._tick(name)
+        return float(min([due_at, *self._ticks.values()]) - seen.now) / 1000
+
+    def _announce(self) -> None:
+        if (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
+            self._run(lambda c: polling.announce(c, self._key, self._config, _ANNOUNCED_FOR))
+            self._announced_at = now
+
+    def _look_after_runners(self) -> None:
+        for run in self._processes.frozen_for(self._config.lease):
+            # A process that is stopped in the middle of a write holds SQLite's only write lock.
+            try:
+                self._run(partial(rows.touch, task_id=run.task_id))
+            except sa.exc.DBAPIError as error:
+                if not is_lock_error(error):
+                    raise
+                log.error("%s is frozen with the database locked", run.label)
+                run.child.stop(by=0)
+        while dead := self._processes.dead_holders:
+            self._run(partial(polling.expire, holder=dead[-1]))
+            dead.pop()
+
+    def _start_tasks(self, leases: list[Any], any_ready: bool) -> None:
+        silent = self._recovery.step(leases)
+        taken = self._processes.task_ids()
+        if (room := self._config.processes - self._processes.count()) <= 0:
+            return
+        limit = room + len(taken)
+        ready = (
+            self._run(lambda c: polling.ready_tasks(c, self._config, limit)) if any_ready else []
+        )
+        spread = [lease for lease in leases if self._can_join(lease)]
+        # At equal priority, a task that nobody runs comes before one that others already run.
+        others = sorted(ready + spread, key=lambda row: (-row.priority, row in spread, row.id))
+        for row in silent + others:
+            if room and row.id not in taken:
+                self._processes.start_task(row.id, printable(row.name), suspect=row in silent)
+                taken.add(row.id)
+                room -= 1
+
+    def _can_join(self, lease: Any) -> bool:
+        options = self._config.options_for(lease)
+        is_shared = lease.share_id is not None and lease.status == TaskStatus.RUNNING
+        has_items = lease.next_item < lease.total and lease.wake_at <= lease.now
+        return bool(is_shared and has_items and options and options.spread)
+
+    def _tick(self, name: str) -> None:
+        schedule, is_first = self._config.schedules[name], name not in self._ticks
+        tick = self._run(
+            lambda c: schedules.advance(c, name, schedule, is_first=is_first), transaction=True
+        )
+        self._ticks[name] = tick.next_at
+        if tick.submitted:
+            log.info("Schedule %s submitted task %d", printable(name), tick.submitted)
+        elif tick.skipped_for:
+            log.warning(
+                "Schedule %s skipped a tick, because its last run, task %d, is unfinished",
+                *(printable(name), tick.skipped_for),
+            )

@@ -1,0 +1,109 @@
+"""From a URL to connections whose every wait has a bound."""
+
+import contextlib
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..._core.errors import ConfigError
+from .._config import QueueConfig
+from . import schema, watchdog
+
+# SQLite's own waiting backs off to 100 ms, and would starve beside a task that commits all the
+# time. So it waits briefly, and `Database.run` asks again.
+_SQLITE_WAIT = 0.01
+_CONNECT_TIMEOUT = 10
+_COMMON: dict[str, Any] = {
+    "isolation_level": "AUTOCOMMIT",
+    "hide_parameters": True,
+    "poolclass": sa.NullPool,
+}
+LIBPQ_DRIVERS = ("psycopg2", "psycopg")
+
+
+def make_engine(config: QueueConfig, longest_silence: int) -> sa.Engine:
+    """An engine with no pool, whose statements commit by themselves."""
+    try:
+        url = _with_driver(sa.make_url(config.url))
+        backend = url.get_backend_name()
+        if backend not in schema.DIALECTS:
+            raise ConfigError(
+                f"Tasks cannot be kept in {backend!r}. Begin the URL with sqlite://, "
+                "postgresql:// or mysql://."
+            )
+        if url.get_dialect().is_async:
+            raise ConfigError(f"{url.drivername} is for asyncio. Name a blocking driver.")
+        if backend == "sqlite":
+            return _sqlite_engine(url, config.directory)
+        return _server_engine(url, longest_silence)
+    except (sa.exc.ArgumentError, ValueError) as error:
+        raise ConfigError(
+            f"The TaskQueue's URL is not one that SQLAlchemy knows ({type(error).__name__}). Write "
+            "it as sqlite:///tasks.db or postgresql+psycopg2://user:password@host/database."
+        ) from None
+    except ImportError as error:
+        raise ConfigError(
+            f"The driver for {url.drivername} is missing ({error}). Install it, or name another in "
+            "the URL, such as postgresql+psycopg2:// or mysql+pymysql://."
+        ) from None
+
+
+def _with_driver(url: sa.URL) -> sa.URL:
+    """Hosting services hand out postgres:// URLs, which name no driver."""
+    backend, _, driver = url.drivername.partition("+")
+    if backend not in ("postgres", "postgresql"):
+        return url
+    if not driver:
+        default = url.set(drivername="postgresql").get_driver_name()
+        driver = next(filter(find_spec, (default, *LIBPQ_DRIVERS, "pg8000")), default)
+    return url.set(drivername=f"postgresql+{driver}")
+
+
+def _server_engine(url: sa.URL, silence: int) -> sa.Engine:
+    driver = url.get_driver_name()
+    timeouts = {"connect_timeout": _CONNECT_TIMEOUT}
+    if driver == "pg8000":
+        timeouts = {"timeout": silence}
+    elif driver in ("mysqldb", "pymysql", "mariadbconnector"):
+        timeouts.update(read_timeout=silence, write_timeout=silence)
+    arguments: dict[str, Any] = {k: v for k, v in timeouts.items() if k not in url.query}
+    if driver == "psycopg":
+        # Behind a pooler, the next statement may reach a server that has not prepared it.
+        arguments["prepare_threshold"] = None
+    engine = sa.create_engine(url, connect_args=arguments, **_COMMON)
+    if driver in LIBPQ_DRIVERS:
+        # First, so that SQLAlchemy's own questions to a new connection are watched too.
+        sa.event.listen(engine, "connect", watchdog.on_connect, insert=True)
+    return engine
+
+
+def _sqlite_engine(url: sa.URL, directory: str) -> sa.Engine:
+    if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
+        raise ConfigError(
+            "Other processes cannot see a database in memory. Name a file: sqlite:///tasks.db."
+        )
+    if "uri" not in url.query:
+        path = os.path.join(directory, url.database)
+        if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
+            raise ConfigError(
+                f"SQLite cannot write in {os.path.dirname(path)}. Create that directory, or give "
+                "the TaskQueue a URL in a writable one: sqlite:////var/lib/myapp/tasks.db."
+            )
+        url = url.set(database=path)
+    arguments = {"timeout": _SQLITE_WAIT, "check_same_thread": False}
+    engine = sa.create_engine(url, connect_args=arguments, **_COMMON)
+    sa.event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: Any, _: object) -> None:
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(connection.close)
+        connection.execute("PRAGMA journal_mode = WAL")
+        # An item's mark must be on the disk before the item runs.
+        connection.execute("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync leaves the data in the drive's cache. Other systems ignore this.
+        connection.execute("PRAGMA fullfsync = ON")
+        on_error.pop_all()

@@ -1,0 +1,145 @@
+"""Telling dispatchers at once that there is work. They also poll, so a lost message only delays.
+
+A message goes to the dispatchers on this host by a datagram, and to all by PostgreSQL's NOTIFY.
+"""
+
+import _socket
+import contextlib
+import enum
+import functools
+import hashlib
+import os
+import sys
+from collections import deque
+from time import monotonic
+from typing import Any
+
+import sqlalchemy as sa
+
+from .database import Database
+
+# Linux has socket names that need no file, and that end with their process.
+_HAS_NAMES = sys.platform == "linux"
+_LISTENERS = 8
+_COMMITTED, _COMMITTING = b"!", b"?"
+_POLL_INTERVAL = 1.0
+_POLL_INTERVAL_UNANNOUNCED = 0.2
+
+
+class Channel(enum.Enum):
+    """Whom a message is for: the dispatchers, or their job runners."""
+
+    TASKS = "gsyncinvoke_tasks"
+    JOBS = "gsyncinvoke_jobs"
+
+    def send(self, url: sa.URL, message: bytes = _COMMITTED) -> None:
+        """To the listeners on this host."""
+        with contextlib.suppress(OSError), contextlib.closing(_datagram_socket()) as sender:
+            for address in _addresses(url, self):
+                try:
+                    sender.sendto(message, address)
+                except OSError:
+                    continue
+
+    def notify(self, connection: sa.Connection) -> None:
+        """To the listeners on all hosts, when the connection commits."""
+        if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql(f"NOTIFY {self.value}")
+
+    def wake(self, connection: sa.Connection) -> None:
+        """Both, for a connection of a `Database`."""
+        actions = connection.info.setdefault("after_commit", set())
+        if self.send not in actions:
+            actions.add(self.send)
+            self.notify(connection)
+
+    def wake_from(self, connection: sa.Connection, url: sa.URL) -> None:
+        """Both, for a user's connection. SQLAlchemy reports a commit only before it happens."""
+        # PostgreSQL cannot prepare a transaction that has notified.
+        if not isinstance(connection.get_transaction(), sa.TwoPhaseTransaction):
+            self.notify(connection)
+        if not sa.event.contains(connection, "commit", _on_commit):
+            sa.event.listen(connection, "commit", _on_commit)
+        connection.info.setdefault(_on_commit, set()).add((self, url))
+        # Its statements may commit by themselves.
+        self.send(url)
+
+
+def _on_commit(connection: sa.Connection) -> None:
+    for channel, url in connection.info.pop(_on_commit, ()):
+        channel.send(url, _COMMITTING)
+
+
+class Listener:
+    """The receiving end of a channel. Its `Database` must be used for nothing but the polling."""
+
+    def __init__(self, database: Database, channel: Channel) -> None:
+        self._database = database
+        self._channel = channel
+        self._socket = _bind(_addresses(database.url, channel))
+        self._notifications: deque[object] = deque(maxlen=1)
+        self._committing_since = 0.0
+        database.on_session = self._listen
+
+    def descriptors(self) -> list[int]:
+        """When one of these is readable, it is time to poll."""
+        found = [] if self._socket is None else [self._socket.fileno()]
+        connection = self._database.idle_connection()
+        if connection is not None and connection.info.get("listens"):
+            found.append(connection.connection.fileno())
+        return found
+
+    def longest_wait(self) -> float:
+        if self._notifications:
+            return 0.0
+        interval = _POLL_INTERVAL if self._socket else _POLL_INTERVAL_UNANNOUNCED
+        # A commit that has begun is looked for often at first, and then less and less often.
+        return min(interval, max(0.001, (monotonic() - self._committing_since) / 2))
+
+    def clear(self) -> None:
+        """Call it before each poll. The poll itself makes the driver read any notification."""
+        self._notifications.clear()
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(1000 if self._socket else 0):
+                if self._socket and self._socket.recv(1) == _COMMITTING:
+                    self._committing_since = monotonic()
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _listen(self, connection: sa.Connection) -> None:
+        raw: Any = connection.connection.dbapi_connection
+        if connection.dialect.driver == "psycopg2":
+            raw.notifies = self._notifications
+        else:
+            raw.add_notify_handler(self._notifications.append)
+        connection.exec_driver_sql(f"LISTEN {self._channel.value}")
+        connection.info["listens"] = True
+
+
+@functools.lru_cache(maxsize=64)
+def _addresses(url: sa.URL, channel: Channel) -> list[bytes]:
+    if not _HAS_NAMES:
+        return []
+    name = os.path.realpath(url.database or "") if url.get_backend_name() == "sqlite" else None
+    place = url.host, url.port, url.query.get("host"), url.query.get("unix_socket")
+    digest = hashlib.sha256(repr((*place, name or url.database)).encode()).hexdigest()[:24]
+    return [f"\0{channel.value}.{digest}.{number}".encode() for number in range(_LISTENERS)]
+
+
+def _datagram_socket() -> _socket.socket:
+    made = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    made.setblocking(False)
+    return made
+
+
+def _bind(addresses: list[bytes]) -> _socket.socket | None:
+    listener = _datagram_socket()
+    for address in addresses:
+        with contextlib.suppress(OSError):
+            listener.bind(address)
+            return listener
+    listener.close()
+    return None
