@@ -12,7 +12,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .._core.errors import Error
 from . import native
@@ -25,6 +25,9 @@ SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP,
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _LONGEST_FAILED_EXIT = 1.0
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# A template freezes these, which hides them from the collector.
+preloaded_objects: list[Any] = []
 
 
 def set_title(title: str) -> None:
@@ -135,9 +138,14 @@ def exit_now(code: int = 0) -> NoReturn:
     os._exit(code)
 
 
+def all_objects() -> list[Any]:
+    """What the collector tracks of the user's objects, including those from a template."""
+    return gc.get_objects() + preloaded_objects
+
+
 def flush_files() -> None:
     """Python's own exit loses the buffer of a file that a reference cycle holds."""
-    files = [each for each in gc.get_objects() if type(each) in _BUFFERED]
+    files = [each for each in all_objects() if type(each) in _BUFFERED]
     for file in (*files, sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             # Flushing a reader would wait for a thread that is blocked in it.

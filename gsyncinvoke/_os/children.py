@@ -58,6 +58,12 @@ class Child:
         self.signal(child_main.DUMP_SIGNAL)
         self._stack_by = time.monotonic() + _LONGEST_STACK
 
+    def has_given_stack(self, now: float) -> bool:
+        """Asks for it the first time. True also once it is not worth waiting any longer."""
+        if not self.was_asked_for_stack:
+            self.ask_for_stack()
+        return now >= self.stack_by
+
     @property
     def was_asked_for_stack(self) -> bool:
         return self._stack_by != math.inf

@@ -19,6 +19,7 @@ start_new_thread = _original("_thread", "start_new_thread")
 poll = _original("select", "poll")
 sleep = _original("time", "sleep")
 close = _original("os", "close")
+fork = _original("os", "fork")
 waitpid = _original("os", "waitpid")
 posix_spawn = _original("os", "posix_spawn")
 

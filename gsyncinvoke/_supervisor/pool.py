@@ -1,18 +1,24 @@
 """The supervisor's side of a pool: its table and its slots."""
 
+import math
 import signal
+import sys
 from functools import partial
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
 from .._os.children import Launch
+from .._os.log import log
 from .._protocol import slots
 from .._protocol.counters import Counters
+from .._protocol.report import count_waiting
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
 from .._worker.serve import serve
+from .autoscaler import Autoscaler, Load
 from .slot import FINISH, Grace, Slot
 from .spec import Host
+from .template import Template
 
 # More at once would only slow each other towards start_timeout.
 _STARTS_AT_ONCE = 32
@@ -30,6 +36,15 @@ class Pool:
         slots.resize(self._table, self._table.size[0] or settings.workers)
         self._slots: list[Slot] = []
         self._closed = False
+        self._template = Template(host.children, partial(self._configure_worker, 0, None))
+        self._autoscaler: Autoscaler | None = None
+        self._refused = sum(self._table.refused)
+        if settings.preload and not self._preloads:
+            log.warning("Pool %r ignores preload=True, which needs Linux", settings.name)
+
+    @property
+    def _preloads(self) -> bool:
+        return self.settings.preload and sys.platform == "linux"
 
     def record_lost_workers(self, *, just_died: bool) -> None:
         """The workers of a dead supervisor have died with it."""
@@ -49,29 +64,70 @@ class Pool:
         """Do what is due, and return when to call this again."""
         # A call that begins now is due no sooner than this.
         wake = now + max(self.settings.kill_after, _SHORTEST_POLL_INTERVAL)
-        size = 0 if self._closed else min(self._table.size[0], MAX_WORKERS)
+        wake = min(wake, self._autoscale(now), self._step_template(now, booting))
+        size = 0 if self._closed else min(self._table.current_size(), MAX_WORKERS)
+        can_fork = self._template.can_fork or not self._preloads
         for index in range(len(self._slots), size):
             self._slots.append(Slot(self._table, index, self._host.children, self._prepare))
         starting = sum(slot.is_starting for slot in self._slots)
         for index, slot in enumerate(self._slots):
-            starting -= slot.is_starting
-            may_start = starting < _STARTS_AT_ONCE
+            starting -= (was_starting := slot.is_starting)
+            may_start = can_fork and starting < _STARTS_AT_ONCE
             due = slot.step(now, wanted=index < size, may_start=may_start, quiet=booting)
             wake = min(wake, due)
             starting += slot.is_starting
-        return wake
+            if self._preloads and slot.is_starting and not was_starting:
+                # A large template is slow to fork, and other work must not wait for many forks.
+                can_fork, wake = False, now
+        return min(wake, self._step_template(now, booting)) if self._closed else wake
+
+    def _step_template(self, now: float, booting: bool) -> float:
+        # Its exit may remove files that its workers still use.
+        in_use = self._template.is_running and not all(slot.is_empty for slot in self._slots)
+        wanted = self._preloads and (in_use or not self._closed)
+        return self._template.step(now, wanted=wanted, quiet=booting)
+
+    def _autoscale(self, now: float) -> float:
+        table, settings, scaler = self._table, self.settings, self._autoscaler
+        if settings.max_workers is None or self._closed:
+            return math.inf
+        if scaler is None or scaler.smallest != table.size[0]:
+            # A standby keeps the size that it finds. `scale` starts again from the new one.
+            size = table.grown[0] if scaler is None else 0
+            scaler = self._autoscaler = Autoscaler(
+                table.size[0], settings.max_workers, settings.idle_timeout, size, now
+            )
+        if now >= scaler.next_sample:
+            before = scaler.size
+            scaler.observe(self._read_load(), now)
+            slots.grow(table, scaler.size if scaler.size > scaler.smallest else 0)
+            if scaler.size != before:
+                log.info("Pool %r goes from %d to %d workers", settings.name, before, scaler.size)
+        return scaler.next_sample
+
+    def _read_load(self) -> Load:
+        table = self._table
+        states = bytes(table.state)
+        busy = states.count(State.BUSY)
+        # With a free worker, callers wait for something else: a full batch, or one chosen worker.
+        waiting = 0 if slots.find_free(table) >= 0 else count_waiting(table)
+        # Under max_waiting, callers are refused instead of waiting.
+        earlier, self._refused = self._refused, sum(table.refused)
+        return Load(busy + states.count(State.IDLE), busy, waiting + self._refused - earlier)
 
     def is_ready(self) -> bool:
         return len(self._slots) > 0 and all(slot.is_ready for slot in self._slots)
 
     def is_empty(self) -> bool:
-        return all(slot.is_empty for slot in self._slots)
+        return not self._template.is_running and all(slot.is_empty for slot in self._slots)
 
     def failure(self) -> str | None:
-        return next((slot.failure for slot in self._slots if slot.failure), None)
+        failures = (self._template.failure, *(slot.failure for slot in self._slots))
+        return next(filter(None, failures), None)
 
     def renew(self, now: float) -> None:
         """Replace every worker, each after its call."""
+        self._template.stop(now)
         for slot in self._slots:
             slot.reset_backoff()
             slot.retire(now)
@@ -81,6 +137,8 @@ class Pool:
             slots.resize(self._table, settings.workers)
         if settings != self.settings:
             self.renew(now)
+            self._autoscaler = None
+            slots.grow(self._table, 0)
         self.settings, self._closed = settings, False
 
     def close(self, now: float, grace: Grace = FINISH) -> None:
@@ -94,6 +152,8 @@ class Pool:
             limit = first_call_limit(limit, index, self._table.current_size())
         config = self._configure_worker(index, limit)
         title = f"gsyncinvoke: worker {self.settings.name} {index}"
+        if self._preloads:
+            return config, self._template.forker(title, config)
         return config, self._host.children.forker(title, partial(serve, config))
 
     def _configure_worker(self, index: int, max_calls: int | None) -> WorkerConfig:

@@ -38,11 +38,7 @@ class Probe:
                 f"The process that imported {self._names} {how}{child.crash_output()}"
             )
         bound = messages.get("bound", _LONGEST_IMPORT)
-        if now <= child.born + bound:
-            return None
-        if not child.was_asked_for_stack:
-            child.ask_for_stack()
-        elif now > child.stack_by:
+        if now > child.born + bound and child.has_given_stack(now):
             child.kill()
             raise ConfigError(
                 f"Importing {self._names} took over {bound:g} s. Move slow work into "

@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from .._os import native
-from .._os.child_main import PACKAGE
+from .._os.child_main import PACKAGE, all_objects
 
 # A thread that has been joined stays in the kernel's list for a moment.
 _THREAD_EXIT_WAIT = 0.1
@@ -154,7 +154,7 @@ def _unfinished_object() -> str | None:
     connection: Any = getattr(sys.modules.get("_sqlite3"), "Connection", ())
     # Before Python 3.13, a thread holds a lock for as long as it lives.
     own_locks = [*native.wakeup_locks, getattr(threading.main_thread(), "_tstate_lock", None)]
-    for each in gc.get_objects():
+    for each in all_objects():
         if type(each) is _LOCK:
             if each.locked() and not any(each is own for own in own_locks):
                 return "a lock is still held"

@@ -6,10 +6,9 @@ import sys
 import weakref
 from time import monotonic
 
-import psutil
-
 from .._os.control_socket import ControlSocket
 from .._os.log import log
+from .._os.memory import MemoryGauge
 from .._protocol import frames, slots
 from .._protocol.channel import Channel
 from .._protocol.counters import Counters, Outcome
@@ -40,7 +39,7 @@ class _Worker:
         self._slot = config.slot
         self._settings = config.settings
         self._label = config.label(os.getpid())
-        self._process = psutil.Process()
+        self._memory = MemoryGauge(config.settings.max_memory or 0, private=config.settings.preload)
         self._table = Table(config.runtime.table(config.number))
         self._cells = slots.WorkerSlot(self._table, config.slot)
         self._cells.set_pid(os.getpid())
@@ -129,16 +128,13 @@ class _Worker:
             return "after_timeout is 'restart'"
         if not self._calls_left:
             return "max_calls is reached"
-        if settings.max_memory and self._memory() > settings.max_memory:
+        if settings.max_memory and self._memory.read() > settings.max_memory:
             # Mapped messages count as resident, but are no reason to leave.
             for buffer in self._listener.buffers():
                 buffer.unmap()
-            if (used := self._memory()) > settings.max_memory:
+            if (used := self._memory.read()) > settings.max_memory:
                 return f"it holds {used} bytes, over max_memory"
         return None
-
-    def _memory(self) -> int:
-        return self._process.memory_info().rss
 
     def _recover(self, began: float, is_leaving: bool) -> None:
         """After a call that did not end normally: free the slot, or leave."""

@@ -26,7 +26,7 @@ def scale(name: str, workers: int, server_pid: int | None, temp_dir: str | None)
     """Resize the running pool NAME to N workers.
 
     A worker that is no longer wanted finishes its call first. A reload or a restart goes back to
-    the number in the code.
+    the number in the code. A pool with max_workers can still grow from N.
     """
     pool = _choose(find_pools(temp_dir), name, server_pid)
     table = Table(pool.table_path)
@@ -34,7 +34,7 @@ def scale(name: str, workers: int, server_pid: int | None, temp_dir: str | None)
     slots.resize(table, workers)
     give_up = time.monotonic() + _LONGEST_WAIT
     while True:
-        has_settled = _has_settled(table, workers)
+        has_settled = _has_settled(table)
         if not _is_in_service(pool):
             raise click.ClickException(
                 f"Pool {name!r} was not resized, because its server was reloaded or stopped "
@@ -81,9 +81,10 @@ def _choose(pools: list[RunningPool], name: str, server_pid: int | None) -> Runn
     raise click.ClickException(f"No such pool is running. These are: {known}.")
 
 
-def _has_settled(table: Table, size: int) -> bool:
-    states = bytes(table.state)
-    return all(state in (State.IDLE, State.BUSY) for state in states[:size]) and not any(
-        state in (State.IDLE, State.STARTING) or (state == State.BUSY and not table.retire[row])
-        for row, state in enumerate(states[size:], size)
+def _has_settled(table: Table) -> bool:
+    """Workers that the supervisor has added under load are its own business."""
+    states, size = bytes(table.state), table.current_size()
+    return all(state in (State.IDLE, State.BUSY) for state in states[: table.size[0]]) and not any(
+        state in (State.IDLE, State.STARTING) or (state == State.BUSY and not table.retire[slot])
+        for slot, state in enumerate(states[size:], size)
     )
