@@ -24,8 +24,9 @@ from ._core.errors import ConfigError, PoolUnavailable
 from ._launcher.servers import count_dropped_records
 from ._protocol.report import count_waiting, read_actions, read_histograms, read_workers
 from ._protocol.table import BUCKETS
+from ._task_collector import TaskCollector
 
-__all__ = ["PoolCollector"]
+__all__ = ["PoolCollector", "TaskCollector"]
 
 # The class, name, description and labels of each. All have the label `pool` too.
 _FAMILIES: list[tuple[Any, ...]] = [

@@ -11,6 +11,7 @@ if _find_spec("sqlalchemy") is None:
 from ._job import Job
 from ._model import ItemFailure, TaskInfo, TaskNotFound, TaskStatus
 from ._queue import TaskQueue, include_name
+from ._stats import TaskStats
 from ._task import ItemFailed, SlowDown, Task
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "TaskInfo",
     "TaskNotFound",
     "TaskQueue",
+    "TaskStats",
     "TaskStatus",
     "include_name",
 ]

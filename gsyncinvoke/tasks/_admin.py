@@ -2,20 +2,32 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+import re
+import threading
+import time
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
 from .._core.errors import ConfigError
+from .._os import native
 from ._db import migration, reports, schedules
 from ._db.database import Database
-from ._model import TaskInfo
+from ._outcome import Outcome, capture, unwrap
 from ._queue import TaskQueue
-from ._values import check_status
+from ._stats import DispatcherInfo, FailureRow, ScheduleInfo, TaskReport, TaskRow, TaskStats
+from ._values import check_id
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+# What a read raises if the database is down, silent, or in a format that this release cannot use.
+OUTAGES = (sa.exc.SQLAlchemyError, ConfigError, OSError)
+# Shorter than a page's script or Prometheus waits, so that either learns what is wrong.
+READ_TIMEOUT = 3.0
+_TIMED_THREADS = 8
 
 
 class Admin:
@@ -25,16 +37,23 @@ class Admin:
         self.queue = queue
         self.config = queue._config
         self._access = queue._access
+        self._free_threads = threading.Semaphore(_TIMED_THREADS)
 
     @property
     def names(self) -> list[str]:
         """The registered tasks and jobs."""
         return list(self.config.options)
 
-    def moment_after(self, delay: timedelta) -> datetime:
+    def match_name(self, typed: str) -> str:
+        return match_name(typed, self.names)
+
+    def now(self) -> datetime:
         """By the database's clock, which is the one that dispatchers and `prune` use."""
+        return self._read(reports.now)
+
+    def moment_after(self, delay: timedelta) -> datetime:
         try:
-            return self._read(reports.now) + delay
+            return self.now() + delay
         except OverflowError:
             raise ConfigError("That time is after the year 9999. Give an earlier one.") from None
 
@@ -51,18 +70,27 @@ class Admin:
             self.queue.search(limit=0)
         self._access.close()
 
-    def search(
-        self, statuses: Sequence[str], owner: str | None, offset: int, limit: int
-    ) -> list[TaskInfo]:
-        if not statuses:
-            return self.queue.search(owner=owner, offset=offset, limit=limit)
-        self.queue.search(offset=offset, limit=0)
-        found = [
-            info
-            for status in set(map(check_status, statuses))
-            for info in self.queue.search(owner=owner, status=status, limit=offset + limit)
-        ]
-        return sorted(found, key=lambda info: -info.id)[offset : offset + limit]
+    def totals(self) -> tuple[TaskStats, dict[str, int]]:
+        return self._read(reports.totals)
+
+    def find(
+        self, limit: int, before: int | None = None, after: int | None = None, **wanted: str | None
+    ) -> list[TaskRow]:
+        return self._read(reports.find, wanted, limit, before, after)
+
+    def report(self, task_id: int) -> TaskReport:
+        return self._read(reports.report, check_id(task_id))
+
+    def failures(
+        self, task_id: int, after: int, limit: int, longest: int | None = None
+    ) -> list[FailureRow]:
+        return self._read(reports.failures, check_id(task_id), after, limit, longest)
+
+    def dispatchers(self) -> list[DispatcherInfo]:
+        return self._read(reports.dispatchers)
+
+    def schedules(self) -> list[ScheduleInfo]:
+        return self._read(reports.schedules, self.config.schedules)
 
     def migration_sql(self) -> list[str]:
         """The statements that would bring the tables up to date. None of them is run."""
@@ -82,10 +110,50 @@ class Admin:
             "write", lambda s: s.database.write(lambda c: schedules.run_now(c, name, schedule))
         )
 
-    def prune(self, seconds: float, dry_run: bool) -> int:
-        if dry_run:
-            return self._read(lambda connection: reports.count_old(connection, seconds))
-        return self._access.run("write", lambda store: store.prune(seconds))
+    def count_old(self, age: timedelta) -> int:
+        return self._read(reports.count_old, age.total_seconds())
 
-    def _read(self, work: Callable[[sa.Connection], T]) -> T:
-        return self._access.run("read", lambda store: store.database.run(work))
+    def with_timeout(self, read: Callable[[], T]) -> T:
+        """Raises TimeoutError if the database is silent. The query then goes on, unseen."""
+        late = TimeoutError(f"it did not answer in {READ_TIMEOUT:g} s")
+        if native.current_hub() is not None:
+            import gevent
+
+            # Under a hub, each query is in another thread already.
+            with gevent.Timeout(READ_TIMEOUT, late):
+                return read()
+        give_up = time.monotonic() + READ_TIMEOUT
+        if not self._free_threads.acquire(timeout=READ_TIMEOUT):
+            raise late
+        outcomes: list[Outcome[T]] = []
+
+        def run() -> None:
+            outcomes.append(capture(read))
+            self._free_threads.release()
+
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        thread.join(give_up - time.monotonic())
+        return unwrap(outcomes[0] if outcomes else late)
+
+    def _read(
+        self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return self._access.run(
+            "read", lambda store: store.database.run(lambda c: work(c, *args, **kwargs))
+        )
+
+
+def match_name(typed: str, names: Collection[str]) -> str:
+    """The name that `typed` means, whatever its letter case. `typed` itself if there is none."""
+
+    def simplify(name: str) -> str:
+        return re.sub(r"[\s_-]", "", name).casefold()
+
+    matches = [name for name in names if simplify(name) == simplify(typed)]
+    if typed in names or not matches:
+        return typed
+    if len(matches) > 1:
+        raise ConfigError(
+            f"{typed!r} is ambiguous: it can mean {' or '.join(matches)}. Type one of them exactly."
+        )
+    return matches[0]

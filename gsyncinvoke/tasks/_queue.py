@@ -17,6 +17,7 @@ from ._job import Job
 from ._model import ItemFailure, TaskInfo, TaskStatus
 from ._registry import Registry
 from ._schedule import Schedule
+from ._stats import TaskStats
 from ._task import Task
 
 if TYPE_CHECKING:
@@ -249,6 +250,12 @@ class TaskQueue:
         _check_page(offset, limit)
         task_id = values.check_id(task_id)
         return self._access.run("read", lambda store: store.failed_items(task_id, offset, limit))
+
+    def stats(self) -> TaskStats:
+        """Counts for the whole queue. The cost does not grow with the finished tasks."""
+        from ._db import reports
+
+        return self._access.run("read", lambda store: store.database.run(reports.totals))[0]
 
     def pause(self, task_id: int) -> bool:
         """Start no more items; running ones finish. False: it was not pending or running."""

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from browsing import chromium
 from click.testing import CliRunner
 
 from gsyncinvoke._cli import main
@@ -9,7 +10,8 @@ from gsyncinvoke._cli import main
 @pytest.fixture
 def cli(make_shop, sandbox, monkeypatch):
     """Runs `gsyncinvoke tasks ...` in this process, for verbs that start no other."""
-    make_shop()
+    if "QUEUE" not in sandbox.env:
+        make_shop()
     monkeypatch.setenv("GSYNCINVOKE_APP", "jobs")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(sandbox.path)
@@ -23,3 +25,10 @@ def cli(make_shop, sandbox, monkeypatch):
         return result.output if fails else result.stdout
 
     return run
+
+
+@pytest.fixture
+def browser():
+    """Name it before `sandbox`, which would take the browser's processes for leftovers."""
+    with chromium() as browser:
+        yield browser

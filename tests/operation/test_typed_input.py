@@ -10,9 +10,10 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from gsyncinvoke import ConfigError
 from gsyncinvoke._cli import main
-from gsyncinvoke._cli.tasks.params import match_name
 from gsyncinvoke._cli.tasks.times import parse_age, read_run_at
+from gsyncinvoke.tasks._admin import match_name
 
 
 def listed(cli, *options, field="id"):
@@ -107,7 +108,7 @@ def test_a_name_is_matched_however_it_is_spelled(typed):
 def test_a_name_that_two_tasks_share_must_be_exact():
     names = ["SendCoupon", "send_coupon"]
     assert [match_name(name, names) for name in names] == names
-    with pytest.raises(click.UsageError, match="SendCoupon or send_coupon"):
+    with pytest.raises(ConfigError, match="SendCoupon or send_coupon"):
         match_name("sendcoupon", names)
 
 

@@ -9,8 +9,8 @@ import click
 from ..application import app_option
 from ..options import StrictGroup
 from .foreground import run, task_id, watch, work
-from .listing import print_json, print_task, print_tasks
-from .params import combine, match_name, read_param, read_params
+from .listing import print_json, print_schedules, print_task, print_tasks
+from .params import combine, read_param, read_params
 from .queues import Application, database_errors
 from .times import read_older_than, read_run_at
 
@@ -65,6 +65,7 @@ def _read_with(read: Callable[[str], object]) -> Callable[..., object]:
 )
 @click.option("--owner", help="Whose task it is.")
 @click.option("--key", help="While a task with this key is unfinished, print its id instead.")
+@click.option("--lock", help="Tasks with the same lock run one at a time, oldest first.")
 @click.option("--priority", default=0, help="A higher one starts sooner.")
 @click.option(
     "--run-at",
@@ -82,14 +83,15 @@ def submit(
     run_at: datetime | timedelta | None,
     **options: Any,
 ) -> None:
-    """Store a task, and print its id."""
-    params, name = combine(params, pairs), match_name(name, app.admin.names)
+    """Store a task or job, and print its id."""
+    params, name = combine(params, pairs), app.admin.match_name(name)
     if isinstance(run_at, timedelta):
         run_at = app.admin.moment_after(run_at)
     click.echo(app.queue.submit(name, params, run_at=run_at, **options))
 
 
 @tasks.command("list")
+@click.option("--name", help="Only those with this name.")
 @click.option("--owner", help="Only this owner's.")
 @click.option(
     "--status",
@@ -100,9 +102,14 @@ def submit(
 @click.option("--limit", default=20, show_default=True, help="Show at most this many.")
 @_json
 @click.pass_obj
-def list_tasks(app: Application, /, as_json: bool, status: tuple[str, ...], **wanted: Any) -> None:
-    """List tasks, the newest first."""
-    found = app.admin.search([part for each in status for part in each.split(",")], **wanted)
+def list_tasks(
+    app: Application, /, as_json: bool, name: str | None, status: tuple[str, ...], **wanted: Any
+) -> None:
+    """List tasks and jobs, the newest first."""
+    statuses = [part for each in status for part in each.split(",")]
+    found = app.queue.search(
+        name=name and app.admin.match_name(name), status=statuses or None, **wanted
+    )
     if as_json:
         print_json(list(map(vars, found)))
     else:
@@ -118,13 +125,14 @@ def list_tasks(app: Application, /, as_json: bool, status: tuple[str, ...], **wa
 @_json
 @click.pass_obj
 def show(app: Application, task_id: int, offset: int, limit: int, as_json: bool) -> None:
-    """Show a task and its failed items."""
-    info = app.queue.get(task_id)
+    """Show a task, what it waits for, and its failed items."""
+    report = app.admin.report(task_id)
+    info, fields = report.task, {**vars(report.task), "waits_for": report.waits_for}
     failures = app.queue.failures(task_id, offset=offset, limit=limit)
     if as_json:
-        print_json({**vars(info), "failures": list(map(vars, failures))})
+        print_json({**fields, "failures": list(map(vars, failures))})
         return
-    print_task(vars(info), failures)
+    print_task(fields, failures)
     if (more := info.fail - offset - len(failures)) > 0:
         click.echo(f"{more} more failed; see them with --offset {offset + len(failures)}.")
 
@@ -174,13 +182,42 @@ def prune(app: Application, older_than: timedelta | datetime, dry_run: bool) -> 
     """Delete finished tasks past an age."""
     age, before = older_than, ""
     if isinstance(age, datetime):
-        moment, now = age, app.admin.moment_after(timedelta())
+        moment, now = age, app.admin.now()
         if moment > now:
             raise click.UsageError(
                 "--older-than is in the future. To delete every finished task, give 0."
             )
         age = now - moment
         before = f" that ended before {moment.isoformat(' ')}"
-    count = app.admin.prune(age.total_seconds(), dry_run)
+    count = app.admin.count_old(age) if dry_run else app.queue.prune(age)
     verb = "Would delete" if dry_run else "Deleted"
     click.echo(f"{verb} {count} finished task{'' if count == 1 else 's'}{before}.")
+
+
+@tasks.command()
+@_json
+@click.pass_obj
+def schedules(app: Application, as_json: bool) -> None:
+    """List the schedules, with their next and last runs."""
+    found = app.admin.schedules()
+    if as_json:
+        print_json(list(map(vars, found)))
+    else:
+        print_schedules(found)
+
+
+@tasks.command()
+@click.option("--sql", is_flag=True, help="Print the statements, and run none.")
+@click.pass_obj
+def migrate(app: Application, sql: bool) -> None:
+    """Create or upgrade the tables.
+
+    The first use of a queue does this too, if its role may alter tables.
+    """
+    if sql:
+        statements = [f"{each.strip()};" for each in app.admin.migration_sql()]
+        click.echo("\n".join(statements) or "-- The tables are up to date.")
+    elif app.admin.migrate():
+        click.echo("The tables are now up to date.")
+    else:
+        click.echo("The tables were up to date already.")

@@ -10,6 +10,7 @@ from ..output import cells, make_console, make_table
 
 if TYPE_CHECKING:
     from ...tasks import ItemFailure, TaskInfo
+    from ...tasks._stats import ScheduleInfo
 
 
 def print_json(value: object) -> None:
@@ -40,6 +41,13 @@ def print_task(fields: dict[str, Any], failures: "list[ItemFailure]") -> None:
             table.add_row(*cells(item, "yes" if each.in_doubt else "no", each.error))
         console.print()
         console.print(table)
+
+
+def print_schedules(found: "list[ScheduleInfo]") -> None:
+    table = make_table("name", "task", "cron", "zone", "next run", "last run", ">id", "status")
+    for each in found:
+        table.add_row(*cells(*map(as_text, vars(each).values())))
+    make_console().print(table if found else "No schedules.")
 
 
 def as_text(value: object) -> str:

@@ -1,10 +1,8 @@
-"""A task's name and parameters, as people type them."""
+"""A task's parameters, as people type them."""
 
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
 import click
@@ -15,22 +13,6 @@ from ..._core.text import printable
 _LARGEST_FILE = 16 * 2**20
 # As text these would be true, whatever they say.
 _NEARLY_JSON = {"true": "true", "false": "false", "none": "null", "null": "null"}
-
-
-def match_name(typed: str, names: Collection[str]) -> str:
-    """The name that `typed` means, whatever its letter case. `typed` itself if there is none."""
-
-    def simplify(name: str) -> str:
-        return re.sub(r"[\s_-]", "", name).casefold()
-
-    matches = [name for name in names if simplify(name) == simplify(typed)]
-    if typed in names or not matches:
-        return typed
-    if len(matches) > 1:
-        raise click.UsageError(
-            f"{typed!r} is ambiguous: it can mean {' or '.join(matches)}. Type one of them exactly."
-        )
-    return matches[0]
 
 
 def read_params(text: str) -> Any:

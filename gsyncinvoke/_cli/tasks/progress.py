@@ -1,18 +1,17 @@
 """A task's progress: a bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..._core.throughput import Throughput
 from ..output import duration, make_console
 
 # Status, total, succeeded, failed.
 Show = Callable[[str, int, int, int], None]
 
-_RATE_WINDOW = 10.0
 _LINE_INTERVAL = 1.0
 
 
@@ -20,22 +19,17 @@ class _ProgressText:
     """Describes progress, with the rate of the last few seconds and the time left."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque()
+        self._throughput = Throughput()
 
     def describe(self, status: str, total: int, success: int, fail: int) -> str:
-        now, ended, samples = monotonic(), success + fail, self._samples
+        ended = success + fail
         text = f"{status}  {ended}/{total}  {success} succeeded  {fail} failed"
         if status == "pending":
             return f"{text}  waiting for a dispatcher"
         if not total:
             return f"{status}  listing its items" if status == "running" else text
-        samples.append((now, ended))
-        # For slow items the window grows, so that it always holds some progress.
-        while len(samples) > 2 and now - samples[1][0] > _RATE_WINDOW and samples[1][1] < ended:
-            samples.popleft()
-        if ended <= samples[0][1]:
+        if (rate := self._throughput.measure(ended)) is None:
             return text
-        rate = (ended - samples[0][1]) / (now - samples[0][0])
         text += f"  {rate:,.{0 if rate >= 10 else 2}f}/s"
         if status != "running" or ended == total:
             return text

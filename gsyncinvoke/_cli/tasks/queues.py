@@ -34,10 +34,6 @@ class Application:
     def definitions(self) -> list[discovery.Definition]:
         modules = self.spec.modules
         try:
-            import gsyncinvoke.tasks  # noqa: F401
-        except ModuleNotFoundError as error:
-            raise click.ClickException(str(error)) from None
-        try:
             return discovery.discover(modules)
         except Error:
             raise
@@ -46,6 +42,10 @@ class Application:
 
     @cached_property
     def queues(self) -> "list[TaskQueue]":
+        try:
+            import gsyncinvoke.tasks  # noqa: F401
+        except ModuleNotFoundError as error:
+            raise click.ClickException(str(error)) from None
         found = [each for each in self.definitions if isinstance(each, discovery.ServiceDefinition)]
         if not found:
             raise ConfigError(
