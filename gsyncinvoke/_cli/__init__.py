@@ -12,6 +12,7 @@ from .pools.run import run
 from .pools.scale import scale
 from .pools.status import status
 from .tasks.commands import tasks
+from .web import web
 
 
 class _Command(StrictGroup):
@@ -28,5 +29,5 @@ def main() -> None:
     """Watch and steer gsyncinvoke's worker pools and tasks."""
 
 
-for _command in (status, scale, run, tasks):
+for _command in (status, scale, run, tasks, web):
     main.add_command(_command)

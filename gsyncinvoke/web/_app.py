@@ -1,0 +1,159 @@
+"""The WSGI application: who may ask, which page answers, and what an error looks like."""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+from werkzeug import Request, Response
+from werkzeug.exceptions import Forbidden, HTTPException, MethodNotAllowed, NotFound
+from werkzeug.routing import Map, Rule
+
+from .._caller.invoker import SyncInvoker
+from .._core.errors import ConfigError
+from . import _security as security
+from ._pools import HOST, PoolView, read_invokers
+from ._visit import Visit
+
+if TYPE_CHECKING:
+    from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
+
+    from ..tasks import TaskQueue
+
+Authorize = Callable[["WSGIEnvironment"], Literal["read", "write"] | None]
+
+_STATIC_TYPES = {
+    "dashboard.css": "text/css",
+    "live.js": "text/javascript",
+    "charts.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+_ROUTES = (
+    ("GET", "/", "overview"),
+    ("GET", "/static/<name>", "static"),
+    ("GET", "/pools", "pools"),
+    ("GET", "/tasks", "tasks"),
+    ("GET", "/tasks/<int:task_id>", "task"),
+    ("GET", "/tasks/<int:task_id>/failures.csv", "export"),
+    ("GET", "/tasks/<int:task_id>/<any(cancel, 'retry-in-doubt'):verb>", "confirm"),
+    (
+        "POST",
+        "/tasks/<int:task_id>/<any(pause, resume, cancel, retry, 'retry-in-doubt'):verb>",
+        "change",
+    ),
+    ("GET", "/schedules", "schedules"),
+    ("POST", "/schedules/run", "run_schedule"),
+    ("GET", "/dispatchers", "dispatchers"),
+)
+# With these settings the router never redirects, which would need to know the public host.
+_URLS = Map(
+    [Rule(path, endpoint=name, methods=[method]) for method, path, name in _ROUTES],
+    strict_slashes=False,
+    merge_slashes=False,
+)
+
+
+def dashboard(*sources: "SyncInvoker[Any] | TaskQueue", authorize: Authorize) -> "WSGIApplication":
+    """A WSGI application that shows any number of pools and one task queue, under any prefix.
+
+    `authorize` gets the environ of every request, and returns "read", "write", or None for a 403.
+    """
+    if not callable(authorize):
+        raise ConfigError(
+            f"authorize is {authorize!r}. Pass a function that takes the WSGI environ and returns "
+            '"read", "write" or None.'
+        )
+    invokers = [each for each in sources if isinstance(each, SyncInvoker)]
+    # A dashboard of pools alone must not need SQLAlchemy. Whoever has a queue has imported this.
+    module = sys.modules.get("gsyncinvoke.tasks")
+    queues = [each for each in sources if module and isinstance(each, module.TaskQueue)]
+    if not sources or len(invokers) + len(queues) < len(sources):
+        raise ConfigError("Pass SyncInvokers, a TaskQueue, or both: dashboard(sync, tasks, ...).")
+    if len(queues) > 1:
+        raise ConfigError("A dashboard shows one TaskQueue. Mount one dashboard for each.")
+    read_pools = partial(read_invokers, invokers) if invokers else None
+    return Dashboard(read_pools, queues[0] if queues else None, authorize)
+
+
+class Dashboard:
+    """Keeps nothing that a later request needs, so any web worker can answer any request."""
+
+    def __init__(
+        self, read_pools: Callable[[], list[PoolView]] | None, queue: Any, authorize: Authorize
+    ) -> None:
+        self._read_pools = read_pools
+        self._authorize = authorize
+        self._static = {
+            name: (files(__package__) / "static" / name).read_bytes() for name in _STATIC_TYPES
+        }
+        self._views: dict[str, Callable[..., Response]] = {
+            "overview": self._overview,
+            "static": self._static_file,
+        }
+        if read_pools:
+            self._views["pools"] = self._pools
+        self._task_pages = None
+        if queue is not None:
+            from ._tasks import TaskPages
+
+            self._task_pages = TaskPages(queue)
+            self._views.update(self._task_pages.views())
+        sections = ("overview", "pools", "tasks", "schedules", "dispatchers")
+        self._sections = [name for name in sections if name in self._views]
+
+    def __call__(
+        self, environ: "WSGIEnvironment", start_response: "StartResponse"
+    ) -> Iterable[bytes]:
+        access = self._authorize(environ)
+        if access in ("read", "write"):
+            response = self._answer(Request(environ), can_write=access == "write")
+        elif access:
+            raise ConfigError(f'authorize returned {access!r}. Return "read", "write" or None.')
+        else:
+            response = Response("You may not see this dashboard.\n", 403)
+        response.headers.update(security.HEADERS)
+        return response(environ, start_response)
+
+    def _answer(self, request: Request, can_write: bool) -> Response:
+        urls = _URLS.bind("", quote(request.script_root) or "/")
+        visit = Visit(request, urls, self._sections, can_write)
+        try:
+            name, arguments = urls.match(request.path, request.method)
+            if name not in self._views:
+                raise NotFound
+            if request.method == "POST" or name == "confirm":
+                if not can_write:
+                    raise Forbidden("You may look, but not change anything.")
+                if request.method == "POST":
+                    security.check_post(request)
+            return self._views[name](visit, **arguments)
+        except HTTPException as error:
+            is_outage = error.code == 503 and request.method != "POST"
+            response = visit.page(
+                "error", refresh=2 if is_outage else None, error=error, back=visit.url("overview")
+            )
+            response.status_code = error.code or 500
+            if isinstance(error, MethodNotAllowed):
+                response.allow.update(error.valid_methods or ())
+            return response
+
+    def _static_file(self, visit: Visit, name: str) -> Response:
+        if name not in self._static:
+            raise NotFound
+        return Response(self._static[name], mimetype=_STATIC_TYPES[name])
+
+    def _overview(self, visit: Visit) -> Response:
+        tasks = self._task_pages.summary() if self._task_pages else {}
+        pools = self._read_pools() if self._read_pools else []
+        values = {"problem": None, "stats": None, **tasks}
+        return visit.page("overview", "overview", refresh=1, host=HOST, pools=pools, **values)
+
+    def _pools(self, visit: Visit) -> Response:
+        assert self._read_pools
+        name = visit.request.args.get("name")
+        pools = [pool for pool in self._read_pools() if name in (None, pool.name)]
+        if not pools:
+            raise NotFound(f"This dashboard has no pool {name!r}.")
+        return visit.page("pools", "pools", refresh=1, host=HOST, pools=pools)
