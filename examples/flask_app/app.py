@@ -2,22 +2,42 @@
 
 import csv
 import io
+import re
+from collections import Counter
 from dataclasses import asdict
 
 from drivers import SendCoupon, reports, sync, tasks
 from flask import Flask, Response, abort, render_template, request, url_for
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
-from gsyncinvoke import InvokeTimeout, PoolBusy, PoolUnavailable
-from gsyncinvoke.metrics import PoolCollector
+from gsyncinvoke import InvokeTimeout, PoolBusy, PoolUnavailable, WorkerLost
+from gsyncinvoke.metrics import PoolCollector, TaskCollector
 from gsyncinvoke.tasks import TaskNotFound
+from gsyncinvoke.web import dashboard
 
 LARGEST_ID = 2**63 - 1
+PROXY_HEADERS = ("FORWARDED", "X_FORWARDED_FOR", "X_REAL_IP")
+
+
+def from_this_machine(environ):
+    """Who may use the dashboard. A real application would check its own login here."""
+    is_loopback = environ.get("REMOTE_ADDR") in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+    # A proxy on this machine makes every visitor look local.
+    is_proxied = any(f"HTTP_{name}" in environ for name in PROXY_HEADERS)
+    # Another site can point its own name at 127.0.0.1.
+    host = re.sub(r":\d+$", "", environ.get("HTTP_HOST", ""))
+    is_local_name = host in ("localhost", "127.0.0.1", "[::1]")
+    return "write" if is_loopback and is_local_name and not is_proxied else None
+
 
 app = Flask(__name__)
+ops = dashboard(sync, reports, tasks, authorize=from_this_machine)
+app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/ops": ops})
 registry = CollectorRegistry()
 registry.register(PoolCollector(sync, reports))
+registry.register(TaskCollector(tasks))
 
 
 @app.get("/")
@@ -74,24 +94,33 @@ def start_campaign():
         "coupon": number(given, "coupon", 7, 1, 9999),
         "days": number(given, "days", 30, 1, 365),
     }
+    # The page says which campaign it saw last. If there is a newer one, the page is out of date,
+    # and its user has not chosen to send the coupon again.
+    if "seen" in given:
+        latest = tasks.search(name="SendCoupon", limit=1)
+        if latest and latest[0].id != number(given, "seen", 0, 0, LARGEST_ID):
+            abort(409, "Nothing was sent: another campaign was started meanwhile.")
     # With a key, a double click starts one campaign.
     task_id = tasks.submit(SendCoupon, params, owner="shop-1", key=f"coupon-{params['coupon']}")
     url = url_for("show_campaign", task_id=task_id)
     return {"id": task_id, "url": url}, 202, {"Location": url}
 
 
+@app.get("/campaigns")
+def list_campaigns():
+    """The last five campaigns, the newest first."""
+    return [describe(task) for task in tasks.search(name="SendCoupon", limit=5)]
+
+
 @app.get("/campaigns/<int:task_id>")
 def show_campaign(task_id):
-    """A campaign's progress."""
-    task = tasks.get(task_id)
-    return {
-        name: getattr(task, name) for name in ("id", "status", "total", "success", "fail", "memo")
-    }
+    """A campaign's progress, and why its first mails failed."""
+    return describe(tasks.get(task_id))
 
 
 @app.get("/metrics")
 def metrics():
-    """Both pools, for Prometheus."""
+    """Both pools and the tasks, for Prometheus."""
     return Response(generate_latest(registry), content_type=CONTENT_TYPE_LATEST)
 
 
@@ -106,6 +135,11 @@ def timed_out(error):
     return {"error": str(error)}, 504
 
 
+@app.errorhandler(WorkerLost)
+def worker_died(error):
+    return {"error": str(error)}, 502
+
+
 @app.errorhandler(TaskNotFound)
 def no_such_task(error):
     return {"error": "There is no such campaign."}, 404
@@ -114,6 +148,12 @@ def no_such_task(error):
 @app.errorhandler(HTTPException)
 def http_error(error):
     return {"error": error.description}, error.code
+
+
+def describe(task):
+    fields = ("id", "status", "total", "success", "fail", "memo")
+    reasons = Counter(each.error for each in tasks.failures(task.id)) if task.fail else {}
+    return {**{name: getattr(task, name) for name in fields}, "reasons": reasons}
 
 
 def number(values, name, default, low, high):
@@ -129,5 +169,11 @@ def number(values, name, default, low, high):
 
 def as_csv(rows):
     text = io.StringIO()
-    csv.writer(text).writerows(rows)
+    csv.writer(text).writerows(map(as_cell, row) for row in rows)
     return text.getvalue()
+
+
+def as_cell(value):
+    """A spreadsheet runs text that starts like a formula. An apostrophe keeps it text."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

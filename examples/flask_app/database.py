@@ -1,5 +1,6 @@
 """The shop's SQLite database, created and filled on first use."""
 
+import contextlib
 import os
 import sqlite3
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ class User:
 
 def connect() -> sqlite3.Connection:
     db = sqlite3.connect(os.environ.get("USERS_DB", "users.db"), timeout=30)
+    # With a write-ahead log, the campaign's writes do not hold up a look-up. The file keeps this
+    # mode, so a worker that finds another one setting it can go on.
+    with contextlib.suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = NORMAL")
     # Several workers start at once. The write lock lets one of them do the filling.
     with db:
         db.execute("BEGIN IMMEDIATE")

@@ -1,13 +1,15 @@
 """Everything that blocks. It runs in gsyncinvoke's workers, never in gunicorn's."""
 
+import sqlite3
 import time
 from collections.abc import Iterator
 
 import database
+import provider
 from database import User
 
 from gsyncinvoke import Driver, SyncInvoker, Worker
-from gsyncinvoke.tasks import Task, TaskQueue
+from gsyncinvoke.tasks import ItemFailed, SlowDown, Task, TaskQueue
 
 
 class Users(Driver):
@@ -44,11 +46,11 @@ reports = SyncInvoker(Reports, workers=3, max_waiting=1)
 tasks = TaskQueue("sqlite:///tasks.db")
 
 
-@tasks.register
+# 25 mails at once, and 100 a second at most. A mail that raises is tried again. If 50 tries fail in
+# a row, the provider is down, and the task pauses.
+@tasks.register(threads=25, rate=100, retries=5, pause_after=50)
 class SendCoupon(Task):
     """Send a coupon to each user who was here in the last `days` days."""
-
-    concurrency = 2
 
     def on_worker_start(self, worker: Worker) -> None:
         self.db = database.connect()
@@ -63,12 +65,20 @@ class SendCoupon(Task):
     def do(self, user_id: int) -> None:
         (email,) = self.db.execute("SELECT email FROM users WHERE id = ?", (user_id,)).fetchone()
         if email is None:
-            raise ValueError("the user has no email address")
+            raise ItemFailed("the user has no email address")
         coupon = self.params.get("coupon", 7)
         send(email, coupon)
-        with self.db:
-            self.db.execute("INSERT INTO coupons VALUES (?, ?)", (user_id, coupon))
+        try:
+            with self.db:
+                self.db.execute("INSERT INTO coupons VALUES (?, ?)", (user_id, coupon))
+        except sqlite3.Error as error:
+            # Any other error would be retried, and the mail sent again.
+            raise ItemFailed(f"the mail was sent, but not noted: {error}") from error
 
 
 def send(email: str, coupon: int) -> None:
-    time.sleep(0.005)  # Stands for a mail service.
+    status = provider.post(email, f"Your coupon is number {coupon}.")
+    if status == 429:
+        raise SlowDown(1)
+    if status != 200:
+        raise ConnectionError(f"the mail provider answered {status}")

@@ -1,20 +1,29 @@
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 
 import pytest
-from harness import EXAMPLE, need, wait_until
-from selenium import webdriver
+from harness import EXAMPLE, Site, free_port, freeze, wait_until
 from tools import BRIEF
-
-CHROMIUM_FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage"
-)
 
 GATED_REPORTS = """
 import tools
 Reports.build = lambda *args, real=Reports.build: tools.wait_at("gate") or real(*args)
+Users.find_user = lambda self, n, real=Users.find_user: (
+    n == 1 and tools.wait_at("gate") or real(self, n)
+)
+"""
+# 305 users, of whom 6 have no address. The campaign waits at the gate after the first 120.
+GATED_CAMPAIGN = """
+import tools
+SendCoupon.items = lambda self, real=SendCoupon.items: [
+    n for n in real(self) if n < 900 or n % 250 == 0
+]
+SendCoupon.do = lambda self, n, real=SendCoupon.do: (
+    n > 300 and tools.wait_at("gate") or real(self, n)
+)
 """
 
 
@@ -34,21 +43,9 @@ def gated_server(request, shop_dir, gate):
     """Its slow calls last until the gate opens, so that a slow browser cannot miss them."""
     drivers, (script,) = shop_dir / "drivers.py", shop_dir.glob("static/*.js")
     drivers.write_text(drivers.read_text() + GATED_REPORTS)
-    script.write_text(script.read_text().replace("&timeout=4`", "&timeout=60`"))
+    script.write_text(script.read_text().replace("BUDGET = 4;", "BUDGET = 60;"))
     yield request.getfixturevalue("server")
     gate.open()
-
-
-@pytest.fixture
-def browser():
-    remedy = "needs a browser: apt-get install chromium chromium-driver"
-    options = webdriver.ChromeOptions()
-    options.binary_location = need(shutil.which("chromium"), remedy)
-    for flag in CHROMIUM_FLAGS.split() + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    service = webdriver.ChromeService(need(shutil.which("chromedriver"), remedy))
-    with webdriver.Chrome(options, service) as driver:
-        yield driver
 
 
 def test_its_own_tests_pass(sandbox, shop_dir):
@@ -62,6 +59,7 @@ def test_its_routes(server, sandbox, background):
     assert server.get("/users.csv").body.count(b"\n") == 5000
     assert b"GET /users/&lt;int:user_id&gt;" in server.get("/").body
     assert b'gsyncinvoke_up{pool="Reports"} 1.0' in server.get("/metrics").body
+    assert b'gsyncinvoke_tasks{status="pending"} 0.0' in server.get("/metrics").body
     assert server.get("/slow", seconds=60, timeout=BRIEF).status == 504
     assert server.get("/campaigns/9").status == 404
     sandbox.wait_for_workers("idle", 5)
@@ -73,24 +71,90 @@ def test_its_routes(server, sandbox, background):
     server.signal(signal.SIGINT)
 
 
-def test_its_page(browser, gated_server, gate):
-    def element(name):
-        return browser.find_element("id", name)
+def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
+    def look_up(user_id):
+        browser.find("#user-id").clear()
+        browser.find("#user-id").send_keys(f"{user_id}\n")
 
-    def see(name, text, count=1):
-        wait_until(lambda: element(name).text.count(text) >= count, f"{text!r} in #{name}")
+    browser.open(gated_server.port)
+    look_up(9007199254740993)
+    browser.see("#user", "There is no user 9007199254740993.")
 
-    browser.get(f"http://127.0.0.1:{gated_server.port}/")
-    element("lookup").find_element("tag name", "button").click()
-    see("user", "Dara 3, user3@example.com")
-    element("flood").click()
-    see("workers", "busy", 3)
-    see("ping", " ms")
-    see("calls", "503")
+    browser.find("#flood").click()
+    browser.see("#workers", "busy", 3)
+    browser.see("#ping", " ms")
+    browser.see("#calls .failed", "(3 s): 503 after")
+    assert browser.find("#flood").get_attribute("aria-disabled") == "true"
+    assert browser.focused().get_attribute("id") == "flood"
+    for number in range(6, 16):
+        browser.find("#overrun").click()
+        browser.see("#calls", f"Call {number} (10 s): 503")
+    assert browser.text("#calls .running").count("Call") == 4
+    browser.check_accessibility()
+
+    look_up(1)
+    gate.wait_for(4)
+    look_up(3)
+    browser.see("#user", "Dara 3, user3@example.com")
     gate.open()
-    see("calls", "built in 3 s", 3)
-    element("campaign").click()
-    see("counts", "done: 1673 sent and 6 failed, of 1679")
-    assert element("bar").get_property("position") == 1
-    fetched = browser.execute_script("return performance.getEntries().map(each => each.name)")
-    assert all(f":{gated_server.port}/" in name for name in fetched if "://" in name)
+    browser.see("#calls", "built in 3 s, after a wait for a worker")
+    wait_until(lambda: browser.run("return performance.getEntriesByName(`${origin}/users/1`)"))
+    assert browser.text("#user") == "Dara 3, user3@example.com"
+
+    (web_worker,) = gated_server.web_workers(1)
+    freeze(web_worker)
+    browser.see("#ping.failed", "no answer")
+    os.kill(web_worker, signal.SIGCONT)
+    browser.see("#ping", " ms")
+    browser.check_sources(gated_server.port)
+
+
+def test_its_campaign_survives_a_reload_a_cut_and_a_restart(browser, sandbox, shop_dir, gate):
+    drivers = shop_dir / "drivers.py"
+    drivers.write_text(drivers.read_text() + GATED_CAMPAIGN)
+    port = free_port()
+    command = ("gunicorn", "-k", "gevent", "-c", "gsyncinvoke.conf", "-b", f"127.0.0.1:{port}")
+    server = sandbox.start(*command, "app:app", cwd=shop_dir)
+    wait_until(Site(port).answers)
+
+    def can_send():
+        return browser.find("#campaign").get_attribute("aria-disabled") == "false"
+
+    browser.open(port)
+    browser.see("#counts", "Not started.")
+    browser.find("#campaign").click()
+    browser.see("#counts", "running: ")
+    gate.wait_for()
+    browser.driver.refresh()
+    browser.see("#counts", "of 305")
+    assert 0 < browser.find("#bar").get_property("position") < 1
+
+    browser.set_offline(True)
+    browser.see("#campaign-problem", "The server does not answer.")
+    assert not can_send()
+    browser.set_offline(False)
+    wait_until(lambda: not browser.text("#campaign-problem"))
+
+    server.signal(signal.SIGTERM)
+    server.wait_for_output("The dispatcher is stopping")
+    gate.open()
+    assert server.wait() == 0
+    browser.see("#campaign-problem", "The server does not answer.")
+    sandbox.start(*command, "app:app", cwd=shop_dir)
+    browser.see("#counts", "done: 299 sent and 6 failed, of 305")
+    browser.see("#reasons", "6 failed: the user has no email address")
+    assert browser.find("#bar").get_property("position") == 1
+    with contextlib.closing(sqlite3.connect(shop_dir / "mails.db")) as mails:
+        counts = mails.execute("SELECT count(*), count(DISTINCT email) FROM mails").fetchone()
+    assert counts == (299, 299)
+
+    wait_until(can_send)
+    browser.find("#campaign").click()
+    assert "299 users have this coupon already" in browser.driver.switch_to.alert.text
+    browser.driver.switch_to.alert.dismiss()
+    # A tab that has not seen the first campaign cannot start a second.
+    assert Site(port).get("/campaigns", "POST", seen=0).status == 409
+    assert len(Site(port).get("/campaigns").json) == 1
+    browser.find("#details").click()
+    browser.see("#failures", "the user has no email address", 6)
+    assert Site(port).get("/campaigns", "POST", seen=1).json["id"] == 2

@@ -6,6 +6,7 @@ import pytest
 from drivers import SendCoupon
 
 from gsyncinvoke import Worker
+from gsyncinvoke.tasks import ItemFailed, SlowDown
 
 
 @pytest.fixture
@@ -27,5 +28,12 @@ def test_a_coupon_is_sent(task):
 
 
 def test_a_user_with_no_address_fails(task):
-    with pytest.raises(ValueError, match="no email"):
+    with pytest.raises(ItemFailed, match="no email"):
         task.do(250)
+
+
+@pytest.mark.parametrize(("status", "error"), [(429, SlowDown), (503, ConnectionError)])
+def test_a_mail_that_was_not_taken_is_not_noted(task, status, error):
+    with mock.patch("provider.post", return_value=status), pytest.raises(error):
+        task.do(90)
+    assert task.db.execute("SELECT * FROM coupons").fetchall() == []

@@ -1,5 +1,7 @@
+import contextlib
 from unittest import mock
 
+import database
 from drivers import SendCoupon, Users, tasks
 
 import gsyncinvoke
@@ -28,6 +30,28 @@ def test_a_campaign_is_submitted(client):
         response = client.post("/campaigns", json={"coupon": 9})
     assert (response.status_code, response.location) == (202, "/campaigns/12")
     assert submit.call_args.args == (SendCoupon, {"coupon": 9, "days": 30})
+
+
+def test_a_crashed_worker_is_502(client, users):
+    with mock.patch.object(Users, "find_user", side_effect=gsyncinvoke.WorkerLost("It died.")):
+        response = client.get("/users/3")
+    assert (response.status_code, response.json) == (502, {"error": "It died."})
+
+
+def test_a_name_is_never_a_formula(client, users):
+    with contextlib.closing(database.connect()) as db, db:
+        db.execute("UPDATE users SET name = '=1+1', email = '@home' WHERE id = 1")
+    assert client.get("/users.csv").text.startswith("1,'=1+1,'@home\r\n")
+
+
+def test_the_dashboard_is_for_this_machine_only(client):
+    assert client.get("/ops/pools").status_code == 200
+    for request in (
+        {"environ_base": {"REMOTE_ADDR": "192.0.2.7"}},
+        {"headers": {"X-Forwarded-For": "192.0.2.7"}},
+        {"headers": {"Host": "shop.example"}},
+    ):
+        assert client.get("/ops/pools", **request).status_code == 403
 
 
 def test_a_bad_number_is_400(client):
