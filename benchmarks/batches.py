@@ -1,99 +1,97 @@
 """Tasks, beside huey. Each item does nothing, so only the bookkeeping is measured."""
 
 import contextlib
-import importlib
+import json
 import os
 import sqlite3
 import statistics
+import subprocess
 import sys
 import timeit
 from time import monotonic
 
 import psutil
-from results import ROUNDS
+from quick_jobs import huey, jobs_per_second
+from results import OURS, ROUNDS
 from servers import SUBJECT, family, running, scratch, wait_until
+from task_servers import (
+    ROOT,
+    chosen_databases,
+    database_server,
+    dispatcher,
+    imported,
+    wait_for_task,
+    work_command,
+)
 
 from gsyncinvoke.tasks import TaskQueue
 from gsyncinvoke.tasks._db import polling, sweep
 from gsyncinvoke.tasks._db.database import Database
 
 ITEMS = 20_000
-
-
-@contextlib.contextmanager
-def _fresh(module):
-    """The module, imported in a directory of its own."""
-    home = os.getcwd()
-    sys.path.insert(0, str(SUBJECT))
-    with scratch() as directory:
-        os.chdir(directory)
-        try:
-            yield importlib.import_module(module), directory
-        finally:
-            os.chdir(home)
-            del sys.modules[module], sys.path[0]
-
-
-@contextlib.contextmanager
-def _dispatcher():
-    with (
-        _fresh("batch") as (batch, directory),
-        running(["gsyncinvoke", "tasks", "-A", "batch", "work"], directory) as process,
-    ):
-        wait_until(lambda: "dispatcher started" in (directory / "log").read_text())
-        yield batch.tasks, process
-
-
-def _finish(tasks, name, items, on_look=lambda: None):
-    began = monotonic()
-    task_id = tasks.submit(name, {"items": items})
-    wait_until(lambda: on_look() or tasks.get(task_id).ended_at, 0.05, patience=3600)
-    assert tasks.get(task_id).success == items
-    return monotonic() - began
-
-
-def _huey():
-    options = ["-w", "2", "-k", "process", "-d", "0.01", "-m", "0.01", "-n", "-q"]
-    with (
-        _fresh("huey_batch") as (batch, directory),
-        running(["huey_consumer", "huey_batch.huey", *options], directory),
-    ):
-        batch.do(0)
-        wait_until(lambda: batch.huey.pending_count() == 0)
-        began = monotonic()
-        for item in range(ITEMS):
-            batch.do(item)
-        wait_until(lambda: batch.huey.pending_count() == 0, 0.05)
-        return monotonic() - began
+PLAIN_ITEMS = 5000
+# The commit of release 0.1. $BASELINE names another.
+BASELINE = os.environ.get("BASELINE", "54c62fc")
 
 
 def tasks(results):
-    for _ in range(ROUNDS):
-        results.add("Tasks, items/s", "huey", ITEMS / _huey())
-        with _dispatcher() as (queue, _):
-            for name, kind in (("gsyncinvoke", "Once"), ("gsyncinvoke, idempotent", "Idempotent")):
-                results.add("Tasks, items/s", name, ITEMS / _finish(queue, kind, ITEMS))
-            results.add(
-                "A task of one item, s from submit to done",
-                "gsyncinvoke",
-                _finish(queue, "Once", 1),
-            )
+    with database_server("SQLite") as server:
+        for _ in range(ROUNDS):
+            with huey(server.new_database()) as queue:
+                jobs_per_second(queue, 1)
+                results.add("Tasks, items/s", "huey", jobs_per_second(queue, ITEMS))
+            with imported("batch", url=server.new_database()) as batch, dispatcher("batch"):
+                for name, kind in ((OURS, "Once"), (f"{OURS}, idempotent", "Idempotent")):
+                    results.add("Tasks, items/s", name, ITEMS / batch.seconds_for(kind, ITEMS))
+                seconds = batch.seconds_for("Once", 1)
+                results.add("A task of one item, s from submit to done", OURS, seconds)
+
+
+def plain_tasks(results):
+    """Tasks that use no newer option, beside the same tasks on the baseline's code."""
+    with scratch() as old:
+        archive = subprocess.check_output(["git", "archive", BASELINE, "gsyncinvoke"], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=old, check=True)
+        for database in chosen_databases():
+            with database_server(database) as server:
+                for name, code in [(f"commit {BASELINE}", old), ("this tree", ROOT)] * 3:
+                    for kind, rate in _rates(code, server.new_database()).items():
+                        results.add(f"Plain tasks on {database}, {kind}, items/s", name, rate)
+
+
+def _rates(code, url):
+    env = {"PYTHONPATH": f"{code}:{SUBJECT}", "QUEUE": json.dumps({"url": url})}
+    with scratch() as directory, running(work_command("batch"), directory, env):
+        wait_until(lambda: "dispatcher started" in (directory / "log").read_text())
+
+        def rate(kind, items):
+            program = f"import batch; print({items} / batch.seconds_for({kind!r}, {items}))"
+            command = [sys.executable, "-c", program]
+            return float(subprocess.check_output(command, cwd=directory, env=os.environ | env))
+
+        return {
+            "default": rate("Once", PLAIN_ITEMS),
+            "idempotent": rate("Idempotent", PLAIN_ITEMS * 3),
+        }
 
 
 def long_tasks(results):
     """One round: the long run takes minutes."""
     for items in (100_000, 1_000_000):
-        with _dispatcher() as (queue, process):
-            sizes, looked = [], 0.0
+        with (
+            database_server("SQLite") as server,
+            imported("batch", url=server.new_database()) as batch,
+            dispatcher("batch") as process,
+        ):
+            sizes = []
 
             def look(process=process, sizes=sizes):
-                nonlocal looked
-                if monotonic() - looked > 0.5:
-                    looked = monotonic()
-                    with contextlib.suppress(psutil.Error):
-                        sizes.extend(each.memory_info().rss for each in family(process.pid))
+                with contextlib.suppress(psutil.Error):
+                    sizes.extend(each.memory_info().rss for each in family(process.pid))
 
-            seconds = _finish(queue, "Once", items, look)
+            began = monotonic()
+            wait_for_task(batch.tasks, batch.tasks.submit("Once", {"items": items}), 0.25, look)
+            seconds = monotonic() - began
             results.add("A long task, µs an item", f"{items:,} items", seconds / items * 1e6)
             results.add("A long task's largest process, MB", f"{items:,} items", max(sizes) / 1e6)
 

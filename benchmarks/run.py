@@ -4,8 +4,11 @@ import argparse
 
 import batches
 import calls
+import campaign
 import chart
 import growth
+import large_queue
+import quick_jobs
 from results import Results
 
 SECTIONS = {
@@ -13,7 +16,9 @@ SECTIONS = {
     for section in (
         *(calls.calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
-        *(batches.tasks, batches.history, batches.long_tasks),
+        *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
+        *(quick_jobs.jobs, quick_jobs.idle, quick_jobs.spread),
+        *(campaign.campaign, large_queue.large_queue),
     )
 }
 

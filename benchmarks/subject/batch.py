@@ -1,6 +1,12 @@
+"""Uses only what release 0.1 has, so that it can be measured too."""
+
+import json
+import os
+import time
+
 from gsyncinvoke.tasks import Task, TaskQueue
 
-tasks = TaskQueue("sqlite:///tasks.db")
+tasks = TaskQueue(**json.loads(os.environ["QUEUE"]))
 
 
 @tasks.register
@@ -17,3 +23,12 @@ class Once(Task):
 @tasks.register
 class Idempotent(Once):
     idempotent = True
+
+
+def seconds_for(name, items):
+    began = time.monotonic()
+    task_id = tasks.submit(name, {"items": items})
+    while not tasks.get(task_id).ended_at:
+        time.sleep(0.05)
+    assert tasks.get(task_id).success == items
+    return time.monotonic() - began
