@@ -12,6 +12,7 @@ from urllib.parse import quote
 import pytest
 from werkzeug.test import Client
 
+import gsyncinvoke.web
 from gsyncinvoke import ConfigError, SyncInvoker
 from gsyncinvoke.tasks import TaskQueue, _admin
 from gsyncinvoke.tasks._values import to_json
@@ -301,3 +302,7 @@ def test_a_silent_database_holds_no_page_up(make_shop, monkeypatch):
 )
 def test_durations(seconds, text):
     assert duration(seconds) == text
+
+
+def test_the_public_names():
+    assert gsyncinvoke.web.__all__ == ["dashboard"]

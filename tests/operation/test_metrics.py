@@ -76,7 +76,7 @@ def test_histograms_add_up_over_buckets_and_workers(serve):
 
 
 def test_the_public_names():
-    assert gsyncinvoke.metrics.__all__ == ["PoolCollector"]
+    assert gsyncinvoke.metrics.__all__ == ["PoolCollector", "TaskCollector"]
 
 
 def test_one_name_can_be_asked_for(serve):
