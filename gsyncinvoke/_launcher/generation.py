@@ -57,7 +57,7 @@ class Generation:
         self._owner = os.getpid()
         self._launched: list[int] = []
         self._relaunched_at = 0.0
-        self.binding = Binding(self.runtime.path, None if spec.private_pool else self._relaunch)
+        self.binding = Binding(self.runtime.path, None if spec.is_private else self._relaunch)
 
     def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Return when every worker is ready. `meanwhile` is called often, and may raise or fork."""

@@ -3,14 +3,14 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from time import monotonic
 from typing import Any
 
 from .._caller.caller import Caller
 from .._caller.client import Client
 from .._core.settings import Settings
-from .._supervisor.spec import Spec, write_factory
+from .._supervisor.spec import Plan, Spec
 from .generation import Generation
 
 _LONGEST_STOP = 15.0
@@ -62,12 +62,10 @@ def start_pool(
     `factory` is "module:function". Each worker calls it with `argument`, which is JSON, and gets
     what builds its driver. `spec` gives the workers their path, user and log.
     """
-    loader = "gsyncinvoke._supervisor.spec:load_factory"
-    generation = Generation(
-        replace(spec, private_pool=settings, private_factory=loader, watch=False), temp_dir
-    )
+    generation = Generation(replace(spec, is_private=True, watch=False), temp_dir)
     try:
-        write_factory(generation.runtime, factory, argument)
+        plan = Plan([settings], factory=factory, argument=argument)
+        generation.runtime.write_manifest({"private": True, "plan": asdict(plan)})
         generation.start()
         with contextlib.closing(Client(generation.binding, settings.name, 0, None)) as client:
             yield PrivatePool(client, settings, generation.runtime.path)

@@ -1,4 +1,4 @@
-"""The first and last steps of a process that `Children.fork` makes."""
+"""The first and last steps of a process that we fork."""
 
 import atexit
 import contextlib

@@ -53,15 +53,15 @@ class Child:
         with contextlib.suppress(OSError):
             os.write(self.control, b"!")
 
-    def ask_for_stack(self) -> None:
+    def ask_for_stack(self, now: float) -> None:
         self.inbox.take_trace()
         self.signal(child_main.DUMP_SIGNAL)
-        self._stack_by = time.monotonic() + _LONGEST_STACK
+        self._stack_by = now + _LONGEST_STACK
 
     def has_given_stack(self, now: float) -> bool:
         """Asks for it the first time. True also once it is not worth waiting any longer."""
         if not self.was_asked_for_stack:
-            self.ask_for_stack()
+            self.ask_for_stack(now)
         return now >= self.stack_by
 
     @property
@@ -109,11 +109,6 @@ class Children:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._poller = native.poll()
         self._poller.register(self._woken, POLLIN)
-
-    def fork(
-        self, title: str, main: Callable[[ControlSocket], None], *, tethered: bool = True
-    ) -> Child:
-        return self.start(self.forker(title, main, dies_with_parent=tethered))
 
     def forker(
         self, title: str, main: Callable[[ControlSocket], None], *, dies_with_parent: bool = True

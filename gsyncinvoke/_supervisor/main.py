@@ -126,11 +126,7 @@ def _prepare_process(spec: Spec, home: runtime.Runtime) -> None:
     del os.environ["SPT_NOENV"]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _WANTED_DESCRIPTORS:
-        wanted = (
-            _WANTED_DESCRIPTORS
-            if hard == resource.RLIM_INFINITY
-            else min(_WANTED_DESCRIPTORS, hard)
-        )
+        wanted = hard if 0 <= hard < _WANTED_DESCRIPTORS else _WANTED_DESCRIPTORS
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from .._worker.config import WorkerConfig
 from .._worker.serve import serve
 from .autoscaler import Autoscaler, Load
 from .slot import FINISH, Grace, Slot
-from .spec import Host
+from .spec import Host, Plan
 from .template import Template
 
 # More at once would only slow each other towards start_timeout.
@@ -28,9 +28,10 @@ _SHORTEST_POLL_INTERVAL = 0.05
 class Pool:
     """Keeps a worker in as many slots as the table asks for."""
 
-    def __init__(self, settings: Settings, number: int, host: Host) -> None:
+    def __init__(self, settings: Settings, number: int, plan: Plan, host: Host) -> None:
         self.settings = settings
         self.number = number
+        self._plan = plan
         self._host = host
         self._table = Table(host.runtime.table(number), create=True)
         slots.resize(self._table, self._table.size[0] or settings.workers)
@@ -164,8 +165,8 @@ class Pool:
             slot=index,
             settings=self.settings,
             modules=host.spec.modules,
-            factory=host.spec.private_factory,
-            argument=(host.runtime, host.spec.modules),
+            factory=self._plan.factory,
+            argument=self._plan.argument,
             max_calls=max_calls,
             log_file=host.log_file,
             watch=host.spec.watch,

@@ -21,7 +21,7 @@ class Probe:
 
     def __init__(self, spec: Spec, children: Children) -> None:
         self._names = ", ".join(spec.modules)
-        self.child = children.fork("gsyncinvoke: probe", partial(_report, spec))
+        self.child = children.start(children.forker("gsyncinvoke: probe", partial(_report, spec)))
 
     def result(self, now: float) -> Plan | None:
         """None while the import goes on."""

@@ -153,7 +153,7 @@ class Slot:
             if not self.is_ready and self._state == State.STARTING:
                 # This start has failed, even if it ends before the kill.
                 self._verdict = f"{self._config.label(process.pid)} {self._overrun(process, now)}"
-            process.ask_for_stack()
+            process.ask_for_stack(now)
             self._missed = due
             return now
         if now < process.stack_by:

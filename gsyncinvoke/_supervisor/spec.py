@@ -1,4 +1,4 @@
-"""What a supervisor is told when it is launched, and the plan that it then keeps to."""
+"""What a supervisor is told when it is launched, and the plan that it then follows."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._core import discovery
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from .._core.version import VERSION
@@ -25,10 +24,13 @@ class Plan:
     pools: list[Settings]
     # Each has a name, an entry and that entry's argument.
     services: list[dict[str, Any]] = field(default_factory=list)
+    # For a private pool: the "module:function" that gives its driver, and that function's argument.
+    factory: str | None = None
+    argument: Any = None
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Plan":
-        return cls([Settings(**pool) for pool in data["pools"]], data["services"])
+        return cls(**{**data, "pools": [Settings(**pool) for pool in data["pools"]]})
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,9 @@ class Spec:
     uid: int = field(default_factory=os.geteuid)
     gid: int = field(default_factory=os.getegid)
     initgroups: bool = False
-    # A private generation serves one pool for one process, which gives its settings and its
-    # driver's factory, and ends when its supervisor does.
-    private_pool: Settings | None = None
-    private_factory: str | None = None
+    # A private generation runs one pool for its launcher, which has put the plan in the manifest.
+    # It has no standby.
+    is_private: bool = False
     path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     server_pid: int = field(default_factory=os.getpid)
@@ -67,8 +68,7 @@ class Spec:
                 f"The server runs gsyncinvoke {data['version']}, but {VERSION} is now installed. "
                 "Restart the server, or upgrade it with USR2."
             )
-        pool = data["private_pool"] and Settings(**data["private_pool"])
-        return cls(**{**data, "log": LogTarget(**data["log"]), "private_pool": pool})
+        return cls(**{**data, "log": LogTarget(**data["log"])})
 
 
 @dataclass(frozen=True)
@@ -79,19 +79,6 @@ class Host:
     runtime: Runtime
     children: "Children"
     log_file: LogFile
-
-
-def write_factory(runtime: Runtime, factory: str, argument: Any) -> None:
-    """In a file, because an argument may be large or secret, and a command line is neither."""
-    with open(f"{runtime.path}/factory", "w", encoding="utf-8") as file:
-        json.dump([factory, argument], file)
-
-
-def load_factory(place: tuple[Runtime, list[str]]) -> Any:
-    runtime, _ = place
-    with open(f"{runtime.path}/factory", encoding="utf-8") as file:
-        factory, argument = json.load(file)
-    return discovery.resolve(factory)(argument)
 
 
 def drop_counts_path(runtime: Runtime) -> str:

@@ -30,7 +30,7 @@ class Supervisor:
     def __init__(self, host: Host, lifeline: Lifeline) -> None:
         self._host = host
         self._lifeline = lifeline
-        self._is_private = host.spec.private_pool is not None
+        self._is_private = host.spec.is_private
         self._reloader = Reloader(host.spec, host.children) if host.spec.watch else None
         self._standby = Standby(host.children)
         self._plan: Plan | None = None
@@ -43,8 +43,7 @@ class Supervisor:
     def boot(self, heartbeat: Callable[[], None]) -> None:
         """Return when every worker is ready, or the server has gone."""
         self._booting = True
-        private = self._host.spec.private_pool
-        if (plan := Plan([private]) if private else self._probe(heartbeat)) is None:
+        if (plan := self._find_plan(heartbeat)) is None:
             return
         self._follow(plan)
         self._publish()
@@ -111,7 +110,9 @@ class Supervisor:
             return FINISH
         return ABANDON if self._is_private else DRAIN
 
-    def _probe(self, heartbeat: Callable[[], None]) -> Plan | None:
+    def _find_plan(self, heartbeat: Callable[[], None]) -> Plan | None:
+        if self._is_private:
+            return Plan.parse(self._host.runtime.read_manifest()["plan"])
         probe = Probe(self._host.spec, self._host.children)
         while not self._lifeline.stopping:
             self._wait(math.inf)
@@ -133,7 +134,7 @@ class Supervisor:
             if name not in self._pools:
                 unused = 1 + max((pool.number for pool in self._pools.values()), default=-1)
                 number = (numbers or {}).get(name, unused)
-                self._pools[name] = Pool(settings, number, self._host)
+                self._pools[name] = Pool(settings, number, plan, self._host)
         self._plan = plan
         self._switch_services(on=False)
 
