@@ -8,8 +8,9 @@ import tokenizers
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = options.inter_op_num_threads = 1
 session = onnxruntime.InferenceSession(os.environ["MODEL"], options)
-tokenizer = tokenizers.Tokenizer.from_file(os.environ["TOKENIZER"])
-tokenizer.no_padding()
+definition = tokenizers.Tokenizer.from_file(os.environ["TOKENIZER"])
+definition.padding = None
+tokenizer = definition.compile()
 
 
 def embed(text):
