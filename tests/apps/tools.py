@@ -50,19 +50,6 @@ def hold_the_gil():
     libc.pthread_mutex_lock(mutex)
 
 
-def hang_and_delay_the_stack(seconds):
-    """As on a busy machine, the supervisor's request for the stack is answered late."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGUSR2])
-    # Their stacks are written first.
-    for _ in range(20):
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-    while signal.SIGUSR2 not in signal.sigpending():
-        time.sleep(0.005)
-    time.sleep(seconds)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-    time.sleep(1000)
-
-
 def block_in_c(gate):
     note(f"{gate}.reached", os.getpid())
     while not exists(gate):

@@ -7,7 +7,6 @@ import pytest
 from harness import Server, need, wait_until
 from manual import write_code
 from prometheus_client import CollectorRegistry
-from tools import BRIEF
 
 import gsyncinvoke.metrics
 from gsyncinvoke._caller.invoker import client_of
@@ -19,7 +18,7 @@ def test_metrics_are_the_same_from_every_web_worker(sandbox, background):
     server = sandbox.gunicorn("-w", "2", pool={"kill_after": 1000})
     assert [server.value("echo", n) for n in range(2)] == [0, 1]
     assert server.get("/call/echo", args="[]", timeout=30).status == 500
-    assert server.call("sleep", 1000, timeout=BRIEF)["error"] == "InvokeTimeout"
+    assert server.call("time_out")["error"] == "InvokeTimeout"
     assert server.call("crash")["error"] == "WorkerLost"
     wait_until(lambda: sum(worker["restarts"] for worker in sandbox.workers("idle")) == 1)
     sandbox.wait_for_workers("idle", 2)
@@ -45,7 +44,7 @@ def test_metrics_are_the_same_from_every_web_worker(sandbox, background):
         'wanted_workers{pool="Kit"} 2.0',
         'action_calls_total{action="echo",outcome="ok",pool="Kit"} 2.0',
         'action_calls_total{action="echo",outcome="error",pool="Kit"} 1.0',
-        'action_calls_total{action="sleep",outcome="timeout",pool="Kit"} 1.0',
+        'action_calls_total{action="time_out",outcome="timeout",pool="Kit"} 1.0',
         'action_calls_total{action="crash",outcome="error",pool="Kit"} 1.0',
     ):
         assert f"gsyncinvoke_{line}" in text

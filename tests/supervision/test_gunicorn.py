@@ -13,7 +13,6 @@ from concurrent.futures import wait
 import psutil
 import pytest
 from harness import APPS, ROOT, Server, lines, need, wait_until
-from tools import BRIEF
 
 from gsyncinvoke import PoolUnavailable, connect
 
@@ -22,8 +21,9 @@ PATCH = "from gevent import monkey\nmonkey.patch_all()\n"
 
 
 def assert_works(server):
+    """A call, the alarm and a crash."""
     assert server.value("echo", "é") == "é"
-    assert server.call("sleep", 1000, timeout=BRIEF)["error"] == "InvokeTimeout"
+    assert server.call("time_out")["error"] == "InvokeTimeout"
     assert server.call("crash")["error"] == "WorkerLost"
     assert server.value("echo", 2) == 2
 

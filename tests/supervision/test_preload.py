@@ -60,7 +60,7 @@ def test_a_stuck_worker_is_killed_with_its_helpers(preload, capfd):
     with pytest.raises(WorkerLost, match="SIGKILL"):
         sync.invoke(1000).apply(hang)
     wait_for_death(int(lines(f"{os.environ['SANDBOX']}/helper")[0]))
-    assert "in hold_the_gil" in capfd.readouterr().err
+    assert "in hang" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("strike", [freeze, lambda pid: os.kill(pid, signal.SIGKILL)])

@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import importlib
 import itertools
 import json
@@ -6,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 
 import psutil
 import pytest
@@ -106,7 +108,7 @@ def test_failed_starts_back_off_and_recover(serve, sandbox, capfd):
     sync = serve(workers=1, kill_after=1000)
     broken = sandbox.write("broken", "")
     with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).sleep(1000)
+        sync.invoke().time_out()
     wait_until(lambda: len(lines(sandbox.path / "starts")) >= 6)
     times = list(map(float, lines(sandbox.path / "starts")))[1:6]
     pauses = [after - before for before, after in itertools.pairwise(times)]
@@ -149,49 +151,73 @@ def test_a_module_that_cannot_be_served_says_why(sandbox, source, words):
 
 
 def test_the_log_says_what_happened_and_holds_no_argument(serve, sandbox, capfd):
-    sync = serve(workers=1, kill_after=BRIEF)
+    def hang(_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        tools.expire(-1000)
+        tools.hold_the_gil()
+
+    sync = serve(workers=1, kill_after=1000)
     pids = []
-    for action, args in (("sleep", (1000, "secret")), ("crash", ("secret",)), ("hang", ())):
+    for action, argument, error in (
+        ("time_out", "secret", InvokeTimeout),
+        ("crash", "secret", WorkerLost),
+        ("apply", hang, WorkerLost),
+    ):
         pids.append(sync.invoke().identity()["pid"])
-        with pytest.raises(gsyncinvoke.InvokeError):
-            getattr(sync.invoke(BRIEF), action)(*args)
+        with pytest.raises(error):
+            getattr(sync.invoke(1000), action)(argument)
     pid = sync.invoke().identity()["pid"]
     log = capfd.readouterr().err
     assert f"Pool 'Kit' worker 0 (pid {pids[0]}) started" in log
-    assert f"(pid {pids[0]}): 'sleep' timed out" in log
+    assert f"(pid {pids[0]}): 'time_out' timed out" in log
     assert f"(pid {pids[1]}) was killed by SIGSEGV in 'crash'" in log
-    assert f"(pid {pids[2]}) is stuck in 'hang'" in log
+    assert f"(pid {pids[2]}) is stuck in 'apply'" in log
     assert "in segfault" in log
-    assert "in hold_the_gil" in log
+    assert "in hang\n" in log + "\n"
     assert "secret" not in log
     assert [each.pid for each in sandbox.processes("gsyncinvoke: worker Kit 0")] == [pid]
 
 
-ENDLESS_WAIT = "from gsyncinvoke._os import children\nchildren._LONGEST_STACK = 1000"
+def test_a_worker_that_gives_no_stack_is_killed_all_the_same(serve, capfd):
+    def hang_in_silence(_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        tools.expire()
+        tools.hold_the_gil()
 
-
-@pytest.mark.parametrize("answers", [True, False])
-def test_the_kill_follows_a_slow_stack_or_a_silence(serve, prelude, capfd, answers):
-    prelude(ENDLESS_WAIT if answers else "")
-    sync = serve(workers=1, kill_after=0.2)
-    pid = sync.invoke().identity()["pid"]
-    with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).apply(lambda _: tools.hang_and_delay_the_stack(0.3 if answers else 1000))
-    wait_for_death(pid)
+    sync = serve(workers=1, kill_after=0.1)
+    with pytest.raises(WorkerLost, match="SIGKILL") as caught:
+        sync.invoke(1000).apply(hang_in_silence)
     log = capfd.readouterr().err
-    assert f"(pid {pid}) is stuck in 'apply'" in log
-    assert ("in hang_and_delay_the_stack" in log) is answers
+    assert f"(pid {caught.value.pid}) is stuck in 'apply'" in log
+    assert "in hang_in_silence" not in log
 
 
-def test_a_slow_stack_of_an_import_is_awaited(sandbox, prelude):
-    prelude(ENDLESS_WAIT)
-    sandbox.write(
-        "slow.py",
-        "import gsyncinvoke, tools\ngsyncinvoke.SyncInvoker(start_timeout=tools.BRIEF)\n"
-        "tools.hang_and_delay_the_stack(1)",
+@pytest.mark.parametrize("then", ["a call", "scale"])
+def test_a_worker_that_hangs_between_calls_is_replaced(serve, sandbox, gate, capfd, then):
+    hung = sandbox.path / "hung"
+
+    def hang_later():
+        tools.wait_at("gate")
+        # From here on no other thread gets the GIL.
+        sys.setswitchinterval(1000)
+        ctypes.PyDLL(None).creat(bytes(hung), 0o600)
+        tools.hold_the_gil()
+
+    sync = serve(workers=1 if then == "a call" else 2)
+    pids = [each["pid"] for each in sync.broadcast().identity()]
+    sync.broadcast().apply(
+        lambda _: os.getpid() == pids[-1] and threading.Thread(target=hang_later).start()
     )
-    with pytest.raises(ConfigError, match=r"(?s)took over.*slow\.py"), gsyncinvoke.serving("slow"):
-        pass
+    gate.open()
+    wait_until(hung.exists)
+    if then == "a call":
+        assert sync.invoke(60).identity()["pid"] not in pids
+    else:
+        assert sandbox.cli("scale", "Kit", 1, "--temp-dir", sandbox.temp).returncode == 0
+    log = capfd.readouterr().err
+    assert f"(pid {pids[-1]}) is stuck between calls" in log
+    assert "in hang_later" in log
 
 
 ENDS_WHEN_ASKED_FOR_ITS_STACK = """
