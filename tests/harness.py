@@ -206,6 +206,12 @@ class Sandbox:
     def cli(self, *arguments, **options):
         return self.run(*CLI, *arguments, **options)
 
+    def caller(self, *arguments):
+        """Runs a function of `callers` against the one server in this sandbox."""
+        (runtime,) = self.temp.glob("gsyncinvoke.*")
+        env = {"GSYNCINVOKE_RUNTIME": str(runtime)}
+        return self.start(sys.executable, "-m", "callers", *arguments, env=env)
+
     def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
         """Pool settings for the test application go in `pool`."""
         env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}

@@ -211,9 +211,8 @@ class CallQueue:
         idle = slots.idle_tickets(table)
         # Idle for a whole tick while we waited: a claimant or the first in line has stalled.
         for slot, _ in idle & self._idle_at_tick:
-            if slots.stalled_claim(table, slot, now):
-                self.entry.wake_worker(slot)
-            elif slots.find_free(table, slot, slot + 1) >= 0:
+            self.entry.wake_worker(slot)
+            if slots.find_free(table, slot, slot + 1) >= 0:
                 for entry in table.waiting_entries():
                     slots.pass_over(table, entry)
                     self.entry.wake_caller(entry)

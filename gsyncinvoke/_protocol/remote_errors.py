@@ -65,7 +65,7 @@ class _Packer:
 
     def pack(self, error: BaseException, depth: int) -> Failure:
         self._packed[id(error)] = None
-        summary = describe_error(error)[:_MAX_SUMMARY]
+        summary = describe_error(error)[: min(_MAX_SUMMARY, max(self._limit // 8, _OVERHEAD))]
         self._room -= len(summary) + _OVERHEAD
         frames = self._frames(error.__traceback__)
         members = _members(error)

@@ -120,11 +120,15 @@ def find_exit(table: Table, incarnation: int) -> ExitRecord | None:
 # Anyone
 
 
+def is_idle_and_due(table: Table, slot: int, now: float) -> bool:
+    """Whether the slot is idle, and no claimant has an excuse for not having sent its call."""
+    return table.state[slot] == IDLE and table.writing_until[slot] < now
+
+
 def stalled_claim(table: Table, slot: int, now: float) -> int:
     """The ticket of a claim whose call should have begun if it has been sent, or 0."""
     ticket = table.ticket[slot]
-    is_claimed = table.state[slot] == IDLE and table.claimed[slot] == ticket
-    return ticket if is_claimed and table.writing_until[slot] < now else 0
+    return ticket if table.claimed[slot] == ticket and is_idle_and_due(table, slot, now) else 0
 
 
 def pass_over(table: Table, entry: int) -> None:

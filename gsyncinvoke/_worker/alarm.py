@@ -15,8 +15,9 @@ from .canceller import Canceller
 
 _ALARM = (int(SIGALRM),)
 _SOONEST = 1e-5
-# How often a postponed alarm looks again.
-_RECHECK_INTERVAL = 0.02
+# The timer repeats until its handler has run. A signal that comes just before a sleep begins does
+# not end that sleep.
+_REPEAT_INTERVAL = 0.02
 
 
 class DeadlineReached(SystemExit):
@@ -39,7 +40,7 @@ class Alarm(Deadline):
         self.canceller = Canceller(self, kill_after, self.move)
         self._on_moved = on_moved
         self._has_interrupted = False
-        self._inside = False
+        self._inside = self._is_set = False
 
     @property
     def was_interrupted(self) -> bool:
@@ -47,23 +48,25 @@ class Alarm(Deadline):
         return self.timed_out and (self._has_interrupted or not self.canceller.has_cancelled)
 
     def set(self, deadline: float) -> None:
-        self.at = deadline
+        self.at, self._is_set = deadline, True
         self.timed_out = self._has_interrupted = self.canceller.has_cancelled = False
         # The last call may have replaced the handler or blocked the signal.
         signal(_ALARM[0], self._ring)
         pthread_sigmask(SIG_UNBLOCK, _ALARM)
-        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST))
+        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST), _REPEAT_INTERVAL)
 
     def move(self, deadline: float) -> None:
         """Bring the deadline forward. Any thread may do this while the call runs."""
         self.at = deadline
         self._on_moved(deadline)
-        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST))
+        self.canceller.follow_deadline()
+        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST), _REPEAT_INTERVAL)
 
     def clear(self) -> None:
         """When this returns, no callback of the call is running, and none will run."""
         if self.canceller.is_started:
             self.canceller.clear()
+        self._is_set = False
         setitimer(ITIMER_REAL, 0)
 
     def add_callback(self, fn: Callable[[], object], *, repeat: bool) -> None:
@@ -114,15 +117,14 @@ class Alarm(Deadline):
             self.canceller.wait()
 
     def _ring(self, _: int, frame: FrameType | None) -> None:
-        if not self._inside or self.timed_out:
-            return
         now = monotonic()
-        if now < self.at:
+        if self._is_set and now < self.at:
             # Somebody else set this timer, and thereby cancelled ours.
-            setitimer(ITIMER_REAL, max(self.at - now, _SOONEST))
-        elif now < self.canceller.postpones_alarm_until():
-            setitimer(ITIMER_REAL, _RECHECK_INTERVAL)
-        else:
+            setitimer(ITIMER_REAL, max(self.at - now, _SOONEST), _REPEAT_INTERVAL)
+        elif self.timed_out or not self._inside:
+            setitimer(ITIMER_REAL, 0)
+        elif now >= self.canceller.postpones_alarm_until():
+            setitimer(ITIMER_REAL, 0)
             self.timed_out = self._has_interrupted = True
             self._note_imports(_frames_of_call(frame))
             raise DeadlineReached
@@ -136,6 +138,6 @@ class Alarm(Deadline):
 
 
 def _frames_of_call(frame: FrameType | None) -> Iterable[FrameType]:
-    while frame is not None and frame.f_code.co_filename != __file__:
+    while frame is not None and frame.f_code not in (Alarm.run.__code__, Alarm.run_anyway.__code__):
         yield frame
         frame = frame.f_back

@@ -65,6 +65,11 @@ class Canceller:
             if caller is not None:
                 self._wake_by(monotonic() + _CALLER_CHECK_INTERVAL)
 
+    def follow_deadline(self) -> None:
+        with self._lock:
+            if self._callbacks:
+                self._wake_by(self._deadline.at)
+
     def wait(self) -> None:
         with self._lock:
             pass

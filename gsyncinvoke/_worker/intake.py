@@ -48,8 +48,8 @@ class Intake:
     def take(self, seconds: float) -> Received | None:
         """The call that bears the slot's ticket, if it arrives within that time."""
         table, slot, listener = self._table, self._slot, self._listener
-        if self._asks and self._is_turn_of_ask() and (ticket := slots.claim(table, slot)):
-            self._grant(ticket)
+        if self._asks and table.claimed[slot] != table.ticket[slot] and self._is_turn_of_ask():
+            self.free()
         first = table.first_waiting()
         if first >= 0 and table.claimed[slot] != table.ticket[slot]:
             oldest = table.oldest[first]
@@ -77,7 +77,8 @@ class Intake:
     def _is_claim_lost(self, was_woken: bool) -> bool:
         if self._granted is not None and self._granted.is_closed:
             return True
-        return was_woken and bool(slots.stalled_claim(self._table, self._slot, monotonic()))
+        # Even with no claim: a caller may be frozen inside this ticket's lock.
+        return was_woken and slots.is_idle_and_due(self._table, self._slot, monotonic())
 
     def _is_turn_of_ask(self) -> bool:
         asks, table = self._asks, self._table

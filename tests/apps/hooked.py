@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 
 import tools
 
@@ -16,7 +15,7 @@ class Hooked(Driver):
             case "raise":
                 raise KeyError(name)
             case "hang":
-                time.sleep(1000)
+                tools.time_out()
             case "answer":
                 return True
 

@@ -1,66 +1,139 @@
-"""A driver that leaves work for its process's exit."""
+"""What an interrupted call can leave behind in its process."""
 
-import atexit
+import asyncio
+import contextlib
+import contextvars
 import ctypes
-import gzip
-import json
+import decimal
+import io
+import logging
 import os
+import signal
+import socket
+import sqlite3
+import subprocess
 import sys
-import tempfile
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import tools
 
-from gsyncinvoke import Driver, SyncInvoker
-
+# Stands for a module's globals, which outlive the driver.
 kept = []
+user = contextvars.ContextVar("user", default=None)
 
 
-def path(name):
-    return os.path.join(os.environ["SANDBOX"], name)
+def connection_in_a_global():
+    kept.extend(socket.socketpair())
 
 
-def after_the_stop_hook(name):
-    tools.wait_at("stopped")
-    tools.note("exit", name)
+def datagram_socket():
+    kept.append(socket.socket(type=socket.SOCK_DGRAM))
 
 
-class Leaving(Driver):
-    def on_worker_stop(self):
-        tools.note("stopped", "")
-
-    def leave_work(self):
-        self.cycle = self
-        self.text = open(path("text"), "w")  # noqa: SIM115
-        self.text.write("text")
-        kept.append(gzip.open(path("zipped"), "wt"))  # noqa: SIM115
-        kept[-1].write("zipped")
-        kept.append(tempfile.NamedTemporaryFile(prefix="scratch"))  # noqa: SIM115
-        libc = ctypes.CDLL(None)
-        libc.fopen.restype = ctypes.c_void_p
-        libc.fputs(b"from C", ctypes.c_void_p(libc.fopen(path("c").encode(), b"w")))
-        atexit.register(tools.note, "exit", "atexit")
-        self.processes = ProcessPoolExecutor(1)
-        self.processes.submit(after_the_stop_hook, "process")
-        self.threads = ThreadPoolExecutor(1)
-        for name in ("running job", "queued job"):
-            self.threads.submit(after_the_stop_hook, name)
-        threading.Thread(target=after_the_stop_hook, args=["thread"]).start()
-        reader = open(os.pipe()[0])  # noqa: SIM115
-        threading.Thread(target=reader.read, daemon=True).start()
-
-    def leave_an_endless_thread(self, then_exit=False):
-        def never_ends():
-            threading.Event().wait()
-
-        self.text = open(path("text"), "w")  # noqa: SIM115
-        self.text.write("text")
-        threading.Thread(target=never_ends).start()
-        if then_exit:
-            atexit.register(tools.note, "exit", "atexit")
-            sys.exit(4)
-        return os.getpid()
+def pipe():
+    kept.extend(os.pipe())
 
 
-sync = SyncInvoker(Leaving, workers=1, **json.loads(os.environ.get("POOL", "{}")))
+def half_written_file():
+    kept.append(open(f"{os.environ['SANDBOX']}/out", "w"))  # noqa: SIM115
+
+
+def transaction_in_memory():
+    kept.append(connection := sqlite3.connect(":memory:"))
+    connection.execute("CREATE TABLE t (n)")
+    connection.execute("INSERT INTO t VALUES (1)")
+
+
+def thread():
+    threading.Thread(target=time.sleep, args=(1000,)).start()
+
+
+def native_thread():
+    libc = ctypes.CDLL(None)
+    libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, libc.sleep, ctypes.c_void_p(1000))
+
+
+def event_loop_with_a_task():
+    kept.append(loop := asyncio.new_event_loop())
+    kept.append(loop.create_task(asyncio.sleep(1000)))
+
+
+def held_lock():
+    kept.append(lock := threading.Lock())
+    lock.acquire()
+
+
+def helper_process():
+    kept.append(subprocess.Popen(["sleep", "600"]))
+
+
+def working_directory():
+    os.chdir("/")
+
+
+def environment():
+    os.environ["TENANT"] = "another"
+
+
+def standard_output():
+    sys.stdout = io.StringIO()
+
+
+def signal_handler():
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+def umask():
+    os.umask(0)
+
+
+def socket_timeout():
+    socket.setdefaulttimeout(0.001)
+
+
+DIRTY = [
+    connection_in_a_global,
+    datagram_socket,
+    pipe,
+    half_written_file,
+    transaction_in_memory,
+    thread,
+    native_thread,
+    event_loop_with_a_task,
+    held_lock,
+    helper_process,
+    working_directory,
+    environment,
+    standard_output,
+    signal_handler,
+    umask,
+    socket_timeout,
+]
+
+
+def what_a_tidy_driver_does(driver):
+    """All of it ends with the driver, or cannot affect a later call."""
+    driver.resources = contextlib.ExitStack()
+    driver.on_worker_stop = driver.resources.close
+    for end in socket.socketpair():
+        driver.resources.enter_context(end)
+    driver.resources.enter_context(ThreadPoolExecutor(2)).submit(int).result()
+    driver.db = sqlite3.connect(f"{os.environ['SANDBOX']}/shop.db")
+    driver.resources.callback(driver.db.close)
+    driver.db.execute("BEGIN IMMEDIATE")
+    logging.getLogger("shop").addHandler(logging.FileHandler(f"{os.environ['SANDBOX']}/shop.log"))
+    kept.append(open(__file__))  # noqa: SIM115
+    subprocess.run(["true"], check=True)
+    user.set(decimal.Decimal(1) / 3)
+    driver.request.on_cancel(int)
+
+
+def write_many(executor):
+    def job(number):
+        time.sleep(0.1)
+        tools.note("effects", number)
+
+    for number in range(10_000):
+        executor.submit(job, number)

@@ -1,9 +1,9 @@
 """What the test applications share."""
 
 import ctypes
+import io
 import os
 import signal
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -91,7 +91,7 @@ class FrozenWithSlots(Exception):
 class ReadsItsFile(Exception):
     def __init__(self):
         super().__init__()
-        self.file = sys.stderr.buffer.raw
+        self.file = io.FileIO(2, "w", closefd=False)
 
     def __str__(self):
         return f"cannot write in mode {self.file.mode}"

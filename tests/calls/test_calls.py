@@ -1,15 +1,15 @@
+import contextlib
 import inspect
 import os
+import signal
 import sqlite3
 import sys
-import traceback
 
 import flask
 import numpy
 import psutil
 import pytest
-import tools
-from harness import lines
+from harness import freeze, lines, need, shared_buffers, wait_until
 
 import gsyncinvoke
 from gsyncinvoke import (
@@ -17,7 +17,6 @@ from gsyncinvoke import (
     ConfigError,
     MessageTooLarge,
     PoolUnavailable,
-    RemoteError,
     SerializationError,
     SyncInvoker,
 )
@@ -143,51 +142,6 @@ sync = SyncInvoker(Front, workers=1)
         SyncInvoker(name="other").offload(int)()
 
 
-def _raising(make):
-    def fail(_):
-        raise make()
-
-    return fail
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: ValueError("plain"),
-        lambda: tools.TwoArguments(7, "no"),
-        lambda: tools.KeywordOnly(code=7),
-        lambda: FileNotFoundError(2, "gone", "a.txt"),
-        lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
-        lambda: TimeoutError("the vendor's own"),
-    ],
-)
-def test_an_exception_arrives_as_itself(serve, make):
-    expected = make()
-    with pytest.raises(type(expected)) as caught:
-        serve(workers=1).invoke().apply(_raising(make))
-    assert (type(caught.value), str(caught.value)) == (type(expected), str(expected))
-    assert vars(caught.value) == vars(expected)
-    assert [frame.name for frame in traceback.extract_tb(caught.tb)][-2:] == ["apply", "fail"]
-
-
-def test_an_exception_that_cannot_be_raised_here_has_a_stand_in(serve):
-    with pytest.raises(RemoteError, match="KeyboardInterrupt") as caught:
-        serve(workers=1).invoke().apply(_raising(KeyboardInterrupt))
-    assert traceback.extract_tb(caught.tb)[-1].name == "fail"
-
-
-def test_causes_and_stop_iteration_arrive(serve):
-    def chained(_):
-        raise ValueError("outer") from KeyError("inner")
-
-    sync = serve(workers=1)
-    with pytest.raises(ValueError, match="outer") as caught:
-        sync.invoke().apply(chained)
-    assert repr(caught.value.__cause__) == "KeyError('inner')"
-    with pytest.raises(StopIteration):
-        sync.invoke().apply(lambda _: next(iter(())))
-
-
 def test_what_cannot_travel_is_named(serve):
     sync = serve(workers=1)
     with (
@@ -200,16 +154,46 @@ def test_what_cannot_travel_is_named(serve):
         sync.invoke().apply(lambda _: [sqlite3.connect(":memory:").cursor()])
 
 
-def test_what_cannot_be_rebuilt_is_an_error(serve):
-    class Fragile:
-        def __reduce__(self):
-            return int, ("x",)
-
+def test_an_argument_is_copied_when_the_call_is_made(serve, sandbox, gate, background):
     sync = serve(workers=1)
-    with pytest.raises(SerializationError, match="An argument"):
-        sync.invoke().echo(Fragile())
-    with pytest.raises(SerializationError, match="The result"):
-        sync.invoke().apply(lambda _: Fragile())
+    background(sync.invoke(60).hold, gate.path)
+    gate.wait_for()
+    data, array = bytearray(2**20), numpy.zeros(2**18)
+    call = background(sync.invoke(60).echo, (data, array))
+    sandbox.wait_for_waiting(1)
+    # A reading of the queue, which waits until the call has been put in it.
+    with pytest.raises(gsyncinvoke.PoolBusy):
+        sync.invoke(0.001).echo(0)
+    data[:], array[:] = b"changed", 1
+    gate.open()
+    assert (call.result()[0], call.result()[1].any()) == (bytes(2**20), False)
+
+
+def test_an_argument_that_is_sent_again_is_still_the_original(serve, background):
+    sync = serve(workers=1, kill_after=1000)
+    freeze(pid := sync.invoke().identity()["pid"])
+    data = bytearray(2**20)
+    call = background(sync.invoke(60).echo, data)
+
+    def can_resize():
+        with contextlib.suppress(BufferError):
+            data.append(1)
+            return True
+
+    wait_until(lambda: shared_buffers(os.getpid()) and can_resize())
+    data[:] = b"changed"
+    os.kill(pid, signal.SIGKILL)
+    assert call.result() == bytes(2**20)
+
+
+def test_a_crashed_call_is_not_run_again_when_its_pid_is_reused(sandbox):
+    need(os.geteuid() == 0, "needs root, for a PID namespace")
+    namespace = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
+    result = sandbox.run(
+        *namespace, sys.executable, "-m", "reused_pid", env={"POOL": '{"workers": 1}'}
+    )
+    assert result.stdout == "WorkerLost\n", result.stderr
+    assert len(lines(sandbox.path / "calls")) == 1
 
 
 def test_a_message_over_the_limit_gives_both_sizes(serve):

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 from harness import lines, wait_until
-from tools import BRIEF
 
-from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status
+from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status, WorkerLost
 from gsyncinvoke.testing import inline
 
 
@@ -88,25 +87,26 @@ def test_hooks_surround_a_whole_stream(sync, hooks):
     assert hooks() == ["on_request", "work", "on_exception", "after_request"]
 
 
-def test_on_exception_can_answer_a_timeout(serve, wide_margin):
+def test_on_exception_can_answer_a_timeout(serve):
     sync = serve("hooked", kill_after=1000)
-    reply = sync.invoke(BRIEF).work(plan={"work": "hang", "on_exception": "answer"})
+    reply = sync.invoke().work(plan={"work": "hang", "on_exception": "answer"})
     assert reply == ("InvokeTimeout", Status.TIMEOUT, "None")
 
 
 @pytest.mark.parametrize(
-    "plan",
+    ("plan", "is_killed"),
     [
-        {"on_request": "hang"},
-        {"after_request": "hang"},
-        {"work": "raise", "on_exception": "hang"},
-        {"work": "hang", "on_exception": "hang"},
-        {"work": "hang", "after_request": "hang"},
+        ({"on_request": "hang"}, False),
+        ({"after_request": "hang"}, True),
+        ({"work": "raise", "on_exception": "hang"}, False),
+        ({"work": "hang", "on_exception": "hang"}, True),
+        ({"work": "hang", "after_request": "hang"}, True),
     ],
 )
-def test_a_hanging_hook_is_a_timeout(serve, plan):
-    sync = serve("hooked", kill_after=0.3)
-    with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).work(plan=plan)
+def test_a_hanging_hook_is_a_timeout(serve, plan, is_killed):
+    sync = serve("hooked", kill_after=0.3 if is_killed else 1000)
+    # Only the worker's deadline is brought forward, so the caller outlasts the kill.
+    with pytest.raises(WorkerLost if is_killed else InvokeTimeout):
+        sync.invoke(1000).work(plan=plan)
     assert sync.invoke().work(plan={}) == "worked"
     wait_until(lambda: sync.worker_info()[0].timeouts == 1)

@@ -2,23 +2,51 @@
 
 import contextlib
 import os
+import socket
 
 import psutil
 import pytest
-from harness import wait_until
-from tools import BRIEF
+from harness import shared_buffers, wait_until
 
 from gsyncinvoke import InvokeError, SerializationError
 
 LARGE = 48 * 2**20
 
 
-def test_the_memory_of_a_large_message_is_given_back(serve):
-    sync = serve(workers=1)
-    sync.invoke().echo(bytes(2**24))
-    (connection,) = sync._transport._line.connections._open
-    wait_until(lambda: not connection.spool.holds_memory())
+@pytest.mark.parametrize("traffic", [None, 1, 100_000])
+def test_the_memory_of_a_burst_is_given_back(serve, background, traffic):
+    def is_given_back():
+        if traffic is not None:
+            sync.invoke().echo(bytes(traffic))
+        return sum(shared_buffers(os.getpid())) < 2**20
+
+    sync = serve()
+    for call in [background(sync.invoke(60).echo, bytes(2**24)) for _ in range(6)]:
+        call.result()
+    wait_until(is_given_back)
     assert sync.invoke().echo(b"x" * 2**20) == b"x" * 2**20
+
+
+def test_kept_connections_leave_most_descriptors_to_the_application(serve, sandbox):
+    serve(workers=24)
+    caller = sandbox.caller("call_with_few_descriptors", 24)
+    assert caller.wait() == 0
+    assert int(caller.output) <= 32
+
+
+def test_connections_to_workers_that_have_gone_are_closed(serve, sandbox):
+    def connections():
+        sync.invoke().echo(0)
+        return sum(
+            each.type == socket.SOCK_STREAM for each in psutil.Process().net_connections("unix")
+        )
+
+    sync = serve(workers=8)
+    alone = connections()
+    wait_until(lambda: connections() == alone + 7)
+    assert sandbox.cli("scale", "Kit", 1, "--temp-dir", sandbox.temp).returncode == 0
+    wait_until(lambda: len(sync.worker_info()) == 1)
+    wait_until(lambda: connections() <= alone)
 
 
 @pytest.mark.parametrize("action", ["error", "own_error", "timeout", "unpicklable", "stream"])
@@ -27,7 +55,7 @@ def test_the_arguments_of_a_failed_call_are_given_back(serve, action):
     worker = psutil.Process(sync.invoke().pid())
     before = worker.memory_info().rss
     for hook in ("raise", "replace", "answer"):
-        method = getattr(sync.invoke(BRIEF if action == "timeout" else 100), action)
+        method = getattr(sync.invoke(100), action)
         with contextlib.suppress(InvokeError, ValueError, KeyError):
             list(method(b"x" * LARGE, hook=hook))
     assert sync.invoke().pid() == worker.pid
@@ -40,13 +68,13 @@ def test_a_kept_error_keeps_no_descriptor(serve):
         def __reduce__(self):
             return int, ("not a number",)
 
-    def spools():
+    def buffers():
         maps = psutil.Process().memory_maps()
         return sum("memfd:gsyncinvoke" in mapping.path for mapping in maps)
 
     sync = serve(workers=1)
-    before = spools()
+    before = buffers()
     with pytest.raises(SerializationError) as kept:
         sync.invoke().apply(lambda driver: (bytes(2**20), Unreadable()))
-    assert spools() == before
+    assert buffers() == before
     assert "cannot be unpickled" in str(kept.value)

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import tools
 from harness import lines
@@ -45,15 +43,15 @@ def test_closing_or_dropping_frees_the_worker(serve, sandbox, taken, is_closed):
     ("ending", "error"),
     [
         (lambda: 1 / 0, ZeroDivisionError),
-        (lambda: time.sleep(1000), InvokeTimeout),
+        (tools.time_out, InvokeTimeout),
         (tools.hold_the_gil, InvokeTimeout),
         (tools.segfault, WorkerLost),
         (lambda: (n for n in ()), SerializationError),
     ],
 )
 def test_a_failure_is_raised_from_the_iterator(serve, ending, error):
-    sync = serve(workers=1, kill_after=0.2)
-    stream = sync.invoke(BRIEF if error is InvokeTimeout else 60).count(2, ending)
+    sync = serve(workers=1, kill_after=0.2 if ending is tools.hold_the_gil else 1000)
+    stream = sync.invoke(BRIEF if ending is tools.hold_the_gil else 60).count(2, ending)
     assert (next(stream), next(stream)) == (0, 1)
     with pytest.raises(error):
         next(stream)

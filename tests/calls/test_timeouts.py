@@ -12,7 +12,7 @@ import tools
 from harness import is_alive, lines, wait_for_death, wait_until
 from tools import BRIEF
 
-from gsyncinvoke import InvokeTimeout, PoolBusy, Status
+from gsyncinvoke import InvokeTimeout, Status, WorkerLost
 
 
 def test_a_timeout_shows_where_the_call_was(serve, wide_margin):
@@ -31,7 +31,7 @@ def test_after_timeout(serve, sandbox, mode, same_process, same_driver):
     sync = serve(workers=1, after_timeout=mode, kill_after=1000)
     before = sync.invoke().identity()
     with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).sleep(1000)
+        sync.invoke().time_out()
     after = sync.invoke().identity()
     assert (before["pid"] == after["pid"]) is same_process
     assert (before["driver"] == after["driver"]) is same_driver
@@ -75,6 +75,7 @@ def _loop_under(kind):
     def loop(_):
         while True:
             with contextlib.suppress(kind):
+                tools.expire()
                 time.sleep(1000)
 
     return loop
@@ -82,6 +83,7 @@ def _loop_under(kind):
 
 def _defeat(how):
     def defeated(_):
+        tools.expire(0.2)
         how()
         time.sleep(1000)
 
@@ -93,7 +95,7 @@ def _defeat(how):
     [
         (_loop_under(Exception), False),
         (_loop_under(BaseException), True),
-        (lambda _: tools.hold_the_gil(), True),
+        (_defeat(tools.hold_the_gil), True),
         (_defeat(lambda: signal.signal(signal.SIGALRM, signal.SIG_IGN)), True),
         (_defeat(lambda: signal.alarm(0)), True),
         (_defeat(lambda: signal.setitimer(signal.ITIMER_REAL, 0.001)), False),
@@ -101,11 +103,11 @@ def _defeat(how):
 )
 def test_the_deadline_holds_whatever_the_method_does(serve, method, is_killed):
     sync = serve(workers=1, kill_after=0.5 if is_killed else 1000)
-    pid = sync.invoke().identity()["pid"]
     for _ in range(2):
-        with pytest.raises(InvokeTimeout) as caught:
-            sync.invoke(BRIEF).apply(method)
-        assert not isinstance(caught.value, PoolBusy)
+        pid = sync.invoke().identity()["pid"]
+        # Only the worker's deadline is brought forward, so the caller outlasts the kill.
+        with pytest.raises(WorkerLost if is_killed else InvokeTimeout):
+            sync.invoke(1000).apply(method)
         assert (sync.invoke().identity()["pid"] != pid) is is_killed
     assert is_alive(pid) is not is_killed
     assert sync.worker_info()[0].timeouts == 2
@@ -126,11 +128,11 @@ def test_a_call_cannot_disarm_the_next_ones_alarm(serve):
 def test_a_swallowed_alarm_is_still_a_timeout(serve):
     def swallow(_):
         with contextlib.suppress(BaseException):
-            time.sleep(1000)
+            tools.time_out()
         return "fine"
 
     with pytest.raises(InvokeTimeout):
-        serve().invoke(BRIEF).apply(swallow)
+        serve(kill_after=1000).invoke().apply(swallow)
 
 
 def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, background):
@@ -142,14 +144,16 @@ def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, backg
                 driver.sock = socket.socket(socket.AF_UNIX)
                 driver.sock.connect(address)
             driver.sock.sendall(question)
+            if question == b"first":
+                tools.expire()
             return driver.sock.recv(100)
 
         return method
 
-    sync = serve(workers=1)
+    sync = serve(workers=1, kill_after=1000)
     with socket.create_server(address, family=socket.AF_UNIX) as vendor:
         with pytest.raises(InvokeTimeout):
-            sync.invoke(BRIEF).apply(ask(b"first"))
+            sync.invoke().apply(ask(b"first"))
         with vendor.accept()[0] as first, contextlib.suppress(BrokenPipeError):
             first.sendall(first.recv(100))
         call = background(sync.invoke().apply, ask(b"second"))
@@ -158,17 +162,20 @@ def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, backg
         assert call.result() == b"second"
 
 
-@pytest.mark.parametrize("ending", [tools.hold_the_gil, lambda: time.sleep(1000)])
+@pytest.mark.parametrize("is_killed", [False, True])
 @pytest.mark.parametrize("mode", ["reset", "restart"])
-def test_no_descendant_outlives_a_timeout(serve, sandbox, ending, mode):
+def test_no_descendant_outlives_a_timeout(serve, sandbox, is_killed, mode):
     def spawn(_):
         tools.note("pids", subprocess.Popen(["sh", "-c", "sleep 600"]).pid)
         tools.note("pids", subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
         subprocess.run(["sh", "-c", 'sleep 600 & echo $! >> "$SANDBOX/pids"'])
-        ending()
+        if is_killed:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        tools.time_out()
 
-    with pytest.raises(InvokeTimeout):
-        serve(kill_after=0.2, after_timeout=mode).invoke(BRIEF).apply(spawn)
+    sync = serve(workers=1, kill_after=0.2 if is_killed else 1000, after_timeout=mode)
+    with pytest.raises(WorkerLost if is_killed else InvokeTimeout):
+        sync.invoke(1000).apply(spawn)
     pids = list(map(int, lines(sandbox.path / "pids")))
     assert len(pids) == 3
     wait_for_death(*pids)
@@ -182,7 +189,7 @@ def test_a_reset_spares_what_an_earlier_call_started(serve, prelude, delay):
     helper = sync.invoke().apply(lambda _: subprocess.Popen(["sleep", "600"]).pid)
     sync.invoke().sleep(0.1)
     with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).sleep(1000)
+        sync.invoke().time_out()
     sync.invoke().echo(1)
     assert is_alive(helper)
 
@@ -199,6 +206,7 @@ def test_a_stuck_worker_delays_no_other_call(serve, background):
 
 def test_an_alarm_on_a_line_with_no_number_resets_the_driver(serve):
     def spin(_):
+        tools.expire(0.02)
         for number in range(10**10):
             if number % 2:  # noqa: SIM102
                 if number < 0:
@@ -207,6 +215,6 @@ def test_an_alarm_on_a_line_with_no_number_resets_the_driver(serve):
     sync = serve(workers=1, kill_after=1000)
     for _ in range(5):
         with pytest.raises(InvokeTimeout):
-            sync.invoke(0.1).apply(spin)
+            sync.invoke().apply(spin)
         sync.invoke().echo(1)
     assert sync.worker_info()[0].restarts == 0

@@ -1,0 +1,94 @@
+"""The call as a state machine: events in, and what to wait for out."""
+
+import pytest
+
+from gsyncinvoke import InvokeTimeout, WorkerLost
+from gsyncinvoke._caller.call import MARGIN, Call, Stage
+from gsyncinvoke._protocol import frames
+from gsyncinvoke._protocol.codec import NOTHING
+from gsyncinvoke._protocol.slots import ExitRecord
+
+TICKET = 7
+
+
+def make_call(queue_timeout=None):
+    return Call("Users", "find", NOTHING, 100.0, 5.0, queue_timeout)
+
+
+def sent_call():
+    call = make_call()
+    call.sent(TICKET, 4321, call.deadline_if_sent(101.0))
+    return call
+
+
+def reply(kind, flags=0, ticket=TICKET):
+    return frames.parse(frames.reply_header(kind, flags, ticket, 0, 0))
+
+
+def test_an_unsent_call_waits_until_its_deadline():
+    call = make_call()
+    call.time_passed(104.9)
+    assert (call.stage, call.wake_at) == (Stage.UNSENT, 105.0)
+    call.time_passed(105.0)
+    assert call.stage is Stage.TOO_LATE
+
+
+def test_with_a_queue_timeout_the_budget_starts_at_the_send():
+    call = make_call(queue_timeout=60)
+    assert (call.wake_at, call.deadline_if_sent(150.0)) == (160.0, 155.0)
+
+
+def test_a_sent_call_waits_a_margin_longer_for_the_workers_own_answer():
+    call = sent_call()
+    call.time_passed(105.0)
+    assert (call.stage, call.wake_at) == (Stage.SENT, 105.0 + MARGIN)
+    call.time_passed(105.0 + MARGIN)
+    assert (type(call.error), call.error.may_have_run) == (InvokeTimeout, True)
+
+
+@pytest.mark.parametrize(
+    ("frame", "stage"),
+    [
+        (reply(frames.VALUE), Stage.ANSWERED),
+        (reply(frames.FAILURE), Stage.ANSWERED),
+        (reply(frames.STREAM, frames.PINNED), Stage.HELD),
+        (reply(frames.STALE), Stage.UNSENT),
+        (reply(frames.EXPIRED), Stage.TOO_LATE),
+        (reply(frames.VALUE, ticket=TICKET + 1), Stage.FAILED),
+        (reply(frames.STALE, ticket=TICKET - 1), Stage.FAILED),
+    ],
+)
+def test_what_a_frame_leads_to(frame, stage):
+    call = sent_call()
+    call.received(frame)
+    assert call.stage is stage
+
+
+def test_a_lost_connection_is_retried_only_on_proof_that_the_call_never_began():
+    call = sent_call()
+    call.disconnected(102.0, TICKET - 1)
+    assert (call.stage, call.wake_at) == (Stage.UNSENT, 105.0)
+
+    for last_started, stage in ((TICKET - 1, Stage.UNSENT), (TICKET, Stage.FAILED)):
+        call = sent_call()
+        call.disconnected(102.0, TICKET + 5)
+        assert call.stage is Stage.DISCONNECTED
+        call.exit_recorded(ExitRecord(-11, last_started))
+        assert call.stage is stage
+    assert (type(call.error), call.error.pid, call.error.exit_code) == (WorkerLost, 4321, -11)
+
+
+@pytest.mark.parametrize(("lost_at", "given_up_at"), [(101.0, 102.0), (104.5, 105.0)])
+def test_the_wait_for_an_exit_record_has_a_bound(lost_at, given_up_at):
+    call = sent_call()
+    call.disconnected(lost_at, TICKET)
+    while call.stage is Stage.DISCONNECTED:
+        call.time_passed(now := call.wake_at)
+    assert now == pytest.approx(given_up_at, abs=0.003)
+    assert (type(call.error), call.error.exit_code) == (WorkerLost, None)
+
+
+def test_a_worker_that_is_killed_after_the_deadline_is_a_timeout():
+    call = sent_call()
+    call.disconnected(105.01, TICKET)
+    assert type(call.error) is InvokeTimeout
