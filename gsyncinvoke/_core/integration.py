@@ -41,6 +41,13 @@ class LibraryIntegration(Integration):
     def prepare(self, *, inline: bool) -> None:
         """Runs where the calls will run, before each driver or task is built."""
 
+    def around_hook(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the building of a driver or task with its start hook, and its stop hook."""
+        return contextlib.nullcontext()
+
+    def check_queue(self, url: str) -> None:
+        """Raises ConfigError if this is a test run, and the queue at `url` may be the real one."""
+
 
 class _Variable(Integration):
     """Carries one ContextVar."""
@@ -97,6 +104,21 @@ def prepare(integrations: Sequence[Integration], *, inline: bool = False) -> Non
     for each in integrations:
         if isinstance(each, LibraryIntegration):
             each.prepare(inline=inline)
+
+
+@contextlib.contextmanager
+def around_hooks(integrations: Sequence[Integration]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in integrations:
+            if isinstance(each, LibraryIntegration):
+                stack.enter_context(each.around_hook())
+        yield
+
+
+def check_queue(integrations: Sequence[Integration], url: str) -> None:
+    for each in integrations:
+        if isinstance(each, LibraryIntegration):
+            each.check_queue(url)
 
 
 def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:

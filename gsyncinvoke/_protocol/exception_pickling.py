@@ -185,9 +185,9 @@ def _rebuild(kind: Any, args: tuple[object, ...]) -> Any:
 
 
 def _restore(error: Any, state: dict[str, object]) -> None:
-    if _written_in_python(type(error), "__setstate__") and not hasattr(
-        error, "__dataclass_fields__"
-    ):
+    # It may be written in C, as psycopg2's is, whose attributes are otherwise read-only.
+    has_own = type(error).__setstate__ is not BaseException.__setstate__
+    if has_own and not hasattr(error, "__dataclass_fields__"):
         error.__setstate__(state)
     else:
         for name, value in state.items():

@@ -45,11 +45,12 @@ class Alarm(Deadline):
     @property
     def was_interrupted(self) -> bool:
         """The call timed out, and did not end by itself after it was cancelled."""
-        return self.timed_out and (self._has_interrupted or not self.canceller.has_cancelled)
+        return self.timed_out and (self._has_interrupted or not self.canceller.had_callback)
 
     def set(self, deadline: float) -> None:
         self.at, self._is_set = deadline, True
         self.timed_out = self._has_interrupted = self.canceller.has_cancelled = False
+        self.canceller.had_callback = False
         # The last call may have replaced the handler or blocked the signal.
         signal(_ALARM[0], self._ring)
         pthread_sigmask(SIG_UNBLOCK, _ALARM)

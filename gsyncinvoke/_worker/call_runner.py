@@ -49,13 +49,19 @@ class CallRunner:
         self._streams: dict[int, Generator[Any, None, Any]] = {}
         self._streams_opened = 0
         self._surroundings: integration.Surroundings | None = None
-        self.driver: Driver = context.run(methods.build_driver, definition.factory, worker)
+        self.driver: Driver = context.run(
+            self._run_hook, methods.build_driver, definition.factory, worker
+        )
         self._driver_context = self._call_context = context
         if self._integrations:
             self._template = _without(context, integration.carried_variables(self._integrations))
 
     def stop(self) -> None:
-        self._driver_context.run(self.driver.on_worker_stop)
+        self._driver_context.run(self._run_hook, self.driver.on_worker_stop)
+
+    def _run_hook(self, hook: Callable[..., Any], *args: Any) -> Any:
+        with integration.around_hooks(self._integrations):
+            return hook(*args)
 
     def start(self, message: Message, waited: float) -> Reply:
         action, target, args, kwargs, carried = message

@@ -37,6 +37,7 @@ class Canceller:
         self.has_cancelled = False
         self._deadline = deadline
         self._kill_after = kill_after
+        self.had_callback = False
         self._expire = expire
         self._lock = native.RLock()
         self._wakeup = native.make_wakeup_lock()
@@ -49,6 +50,7 @@ class Canceller:
     def add(self, fn: Callback, *, repeat: bool) -> None:
         with self._lock:
             self._callbacks.append((fn, repeat))
+            self.had_callback = True
             self._wake_by(self._deadline.at)
 
     def remove(self, fn: Callback) -> None:
@@ -117,6 +119,9 @@ class Canceller:
             return math.inf
         if now < self._deadline.at:
             return self._deadline.at
+        if self._deadline.timed_out:
+            # The method has ended. A repeat would cancel the statements of the closing hooks.
+            self._callbacks = [each for each in self._callbacks if not each[1]]
         self.has_cancelled = True
         due, self._callbacks = self._callbacks, [each for each in self._callbacks if each[1]]
         for fn, _ in due:

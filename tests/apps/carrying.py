@@ -54,10 +54,11 @@ class Carrier(Kit):
         for _ in range(2):
             yield request_id.get()
 
+    def describe(self):
+        return self.request.remaining(), request_id.get()
+
     def ask_the_other_pool(self, timeout):
-        return other.invoke(timeout).apply(
-            lambda driver: (driver.request.remaining(), request_id.get())
-        )
+        return other.invoke(timeout).describe()
 
 
 tenant = Tenant()

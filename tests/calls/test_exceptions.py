@@ -1,6 +1,7 @@
 """An exception reaches its caller as itself, and every error says whether the call may have run."""
 
 import builtins
+import contextlib
 import http.server
 import pickle
 import sys
@@ -9,6 +10,7 @@ import traceback
 import urllib.error
 import urllib.request
 
+import psycopg2.errors
 import pytest
 import requests
 import tools
@@ -71,6 +73,16 @@ def test_an_exception_arrives_as_itself(catch):
         )
         assert vars(error) == vars(expected)
         assert functions(error)[-3:] == ["apply", "<lambda>", "fail"]
+
+
+def test_a_database_error_keeps_its_read_only_attributes(catch, postgresql):
+    def query():
+        with contextlib.closing(psycopg2.connect(**arguments)) as connection:
+            connection.cursor().execute("SELECT 1 / 0")
+
+    arguments = {"host": str(postgresql.home), "user": "test", "dbname": "postgres"}
+    error = catch(query)
+    assert (type(error), error.pgcode) == (psycopg2.errors.DivisionByZero, "22012")
 
 
 def test_an_exception_that_must_not_be_raised_here_has_a_stand_in(catch):
