@@ -61,7 +61,7 @@ class Share:
             if not (row.status == TaskStatus.RUNNING and row.held and row.holder is None):
                 raise Declined(f"Task {row.id} is {row.status} now.")
             self.wait = Wait.of(row)
-            self._insert(connection)
+            self._insert(connection, crashes=row.crashes)
 
         self.database.write(join)
 
@@ -69,7 +69,9 @@ class Share:
         """Turn the lease on a whole task, whose progress is saved, into its first share."""
 
         def more(connection: sa.Connection) -> None:
-            self._insert(connection, returned_items=progress["returned_items"])
+            self._insert(
+                connection, **{name: progress[name] for name in ("returned_items", "crashes")}
+            )
             Channel.TASKS.wake(connection)
 
         lease.write({"holder": None, "returned_items": None}, more)
@@ -213,7 +215,9 @@ def abandon(connection: sa.Connection, lease: Any, idempotent: bool) -> bool:
     )
     share = connection.execute(sa.select(shares).where(*unchanged).with_for_update()).first()
     if share is not None:
-        _remove(connection, share, crashes=row.crashes + 1, idempotent=idempotent)
+        # Holders that die together count as one crash.
+        crashes = max(row.crashes, share.crashes + 1)
+        _remove(connection, share, crashes=crashes, idempotent=idempotent)
     return share is not None
 
 

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from ..._core.context import RUNTIME_VARIABLE
 from ..._core.errors import ConfigError
 from ..._core.text import printable
+from ..._os.child_main import exit_now
 from ..._os.children import Children
 from ..._os.control_socket import ControlSocket
 from ..._os.log import LogFile, log
@@ -44,6 +45,8 @@ def dispatch(
     dispatcher = _Dispatcher(launcher, Children(log_file.fd))
     control.send("ready")
     dispatcher.run()
+    # Python's own exit would reset the signal handlers while TERM is still being repeated.
+    exit_now()
 
 
 class _Dispatcher:

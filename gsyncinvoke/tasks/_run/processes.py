@@ -10,6 +10,7 @@ from time import monotonic
 
 from ..._core.text import describe_exit
 from ..._os import native
+from ..._os.child_main import exit_now
 from ..._os.children import Children
 from ..._os.control_socket import ControlSocket
 from ..._os.log import log
@@ -132,6 +133,7 @@ class RunnerProcesses:
             runner.run(holder, suspect=suspect)
         except (Declined, TaskNotFound) as reason:
             log.debug("%s", reason)
+        exit_now()
 
     def _run_jobs(self, holder: str, control: ControlSocket) -> None:
         runner: JobRunner = JobRunner(
@@ -148,6 +150,7 @@ class RunnerProcesses:
             runner.serve(on_ready, control.fd)
         except WorkersFailed as failure:
             log.error("The job workers will be started again: %s", failure)
+        exit_now()
 
     def _obey_signals(self, runner: Holder) -> None:
         signal.signal(signal.SIGTERM, lambda *_: runner.drain())

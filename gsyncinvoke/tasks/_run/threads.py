@@ -82,12 +82,16 @@ class ThreadedDriver(Driver):
         _in_each(self._idle, lambda thread: thread.driver.on_worker_stop())
 
     def items(self, limit: int) -> Iterator[list[str] | ItemError]:
-        thread = self._idle.pop()
-        thread.driver.request = self.request
-        chunks = thread.driver.items(limit)
-        while (chunk := _in_each([thread], lambda _: next(chunks, None))[0]) is not None:
+        self._idle[-1].driver.request = self.request
+        chunks = self._idle[-1].driver.items(limit)
+        while True:
+            # If the alarm ends this wait, the thread is still busy, and gets no stop hook.
+            thread = self._idle.pop()
+            (chunk,) = _in_each([thread], lambda _: next(chunks, None))
+            self._idle.append(thread)
+            if chunk is None:
+                return
             yield chunk
-        self._idle.append(thread)
 
     def exchange(self, new: list[tuple[int, str]], timeout: float, wait: float) -> Report:
         """Start the new items, and wait up to `wait` seconds for any item to end."""

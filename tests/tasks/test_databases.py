@@ -1,0 +1,367 @@
+"""Poolers, locks, silent connections, limits and drivers."""
+
+import contextlib
+import selectors
+import socket
+import sys
+import threading
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+import sqlalchemy as sa
+from databases import PgBouncer, PostgreSQL, execute, make_engine
+from harness import wait_until
+from tasking import LEASE, on_servers, on_sqlite
+
+from gsyncinvoke import ConfigError
+from gsyncinvoke._os import native
+from gsyncinvoke.tasks import TaskNotFound
+from gsyncinvoke.tasks._db import polling, sweep
+from gsyncinvoke.tasks._db.database import Database
+from gsyncinvoke.tasks._db.wakeup import Channel, Listener
+
+on_postgresql = pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+
+
+@pytest.fixture
+def pooled_url(database, url):
+    pooler = PgBouncer(database)
+    yield pooler.url(sa.make_url(url).database)
+    pooler.remove()
+
+
+@on_postgresql
+def test_psycopg_3_works_behind_pgbouncer(mail, pooled_url):
+    shop = mail(job={}, task={"concurrency": 2, "spread": True}, url=pooled_url)
+    ids = [shop.submit("Mail", n=100) for _ in range(2)]
+    dispatcher = shop.dispatcher()
+    for job_id in [shop.submit("send") for _ in range(20)]:
+        shop.wait_for(job_id)
+    for task_id in ids:
+        shop.assert_each_ran_once(task_id, 100)
+    assert "ERROR" not in dispatcher.output
+    assert shop.sql("SELECT pg_listening_channels()") == []
+    assert shop.sql("SHOW lock_timeout") == [("0",)]
+
+
+@contextlib.contextmanager
+def unreadable(url):
+    with make_engine(url).connect() as connection:
+        is_mysql = connection.dialect.name == "mysql"
+        connection.exec_driver_sql(f"LOCK TABLE gsyncinvoke_tasks{' WRITE' * is_mysql}")
+        yield
+
+
+def assert_a_read_gives_up(config):
+    with contextlib.closing(Database(config)) as database:
+        database.run(polling.glance)
+        with unreadable(config.url), pytest.raises(sa.exc.OperationalError, match=r"(?i)lock"):
+            database.run(polling.glance, lock_wait=0)
+
+
+@on_servers
+def test_a_wait_for_a_locked_table_has_a_bound(shop):
+    assert_a_read_gives_up(shop.config)
+
+
+@on_postgresql
+def test_it_has_one_behind_pgbouncer_too(make_shop, pooled_url):
+    assert_a_read_gives_up(make_shop(pooled_url).config)
+
+
+@on_servers
+def test_a_task_that_is_told_to_stop_does_not_wait_for_ever(leased_shop, sandbox, gate):
+    leased_shop.submit(n=10, wait=[5])
+    server = leased_shop.dispatcher()
+    gate.wait_for()
+    with unreadable(leased_shop.url):
+        gate.open()
+        assert server.stop() == 0
+        sandbox.wait_until_clean()
+
+
+class Proxy:
+    """From a port to a server's socket. `go_silent` drops all data on the present connections."""
+
+    def __init__(self, path):
+        self._path, self._peers, self._silent = path, {}, set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._is_open = True
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def go_silent(self):
+        self._silent = set(self._peers)
+
+    def close(self):
+        self._is_open = False
+        self._thread.join()
+        for each in (*self._peers, self._listener, self._selector):
+            each.close()
+
+    def _serve(self):
+        while self._is_open:
+            for key, _ in self._selector.select(0.05):
+                if key.fileobj is self._listener:
+                    self._accept()
+                elif key.fileobj in self._peers:
+                    self._forward(key.fileobj)
+
+    def _accept(self):
+        client, server = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
+        self._peers.update({client: server, server: client})
+        for end in (client, server):
+            self._selector.register(end, selectors.EVENT_READ)
+        with contextlib.suppress(OSError):
+            server.connect(self._path)
+
+    def _forward(self, source):
+        with contextlib.suppress(OSError):
+            if data := source.recv(2**16):
+                if source not in self._silent:
+                    self._peers[source].sendall(data)
+                return
+        for end in (self._peers[source], source):
+            self._selector.unregister(end)
+            del self._peers[end]
+            end.close()
+
+
+@pytest.fixture
+def proxy(database, sandbox):
+    with contextlib.closing(Proxy(database.socket)) as made:
+        yield made
+        for process in sandbox.started:
+            process.stop()
+
+
+def through(proxy, url, driver):
+    return str(sa.make_url(url).set(drivername=driver, host="127.0.0.1", port=proxy.port, query={}))
+
+
+@pytest.mark.parametrize(
+    ("database", "driver"),
+    [("postgresql", "postgres"), ("postgresql", "postgresql+pg8000"), ("mariadb", "mysql+mysqldb")],
+    indirect=["database"],
+)
+def test_a_connection_that_goes_silent_is_replaced(mail, url, proxy, gate, driver):
+    shop = mail(job={}, lease=LEASE)
+    remote = {"QUEUE": shop.sandbox.env["QUEUE"].replace(url, through(proxy, url, driver))}
+    task_id, job_id = shop.submit("Mail", n=10, wait=[5]), shop.submit("send", wait=[0])
+    dispatcher = shop.dispatcher(env=remote)
+    gate.wait_for(2)
+    proxy.go_silent()
+    dispatcher.wait_for_output("The dispatcher keeps trying")
+    dispatcher.wait_for_output("waits for the database", 2)
+    gate.open()
+    shop.assert_each_ran_once(task_id, 10)
+    shop.wait_for(job_id)
+    shop.wait_for(shop.submit("Mail"))
+
+
+@on_postgresql
+def test_with_pg8000_an_outage_is_not_a_crash(make_shop, url, database, gate):
+    name = sa.make_url(url).database
+    shop = make_shop(f"postgresql+pg8000://test@/{name}?unix_sock={database.socket}")
+    task_id = shop.submit(n=10, wait=[5])
+    dispatcher = shop.dispatcher()
+    gate.wait_for()
+    database.stop()
+    try:
+        gate.open()
+        dispatcher.wait_for_output("waits for the database")
+    finally:
+        database.start()
+    shop.assert_each_ran_once(task_id, 10)
+
+
+@pytest.mark.parametrize("database", ["mariadb"], indirect=True)
+def test_a_value_over_max_allowed_packet_is_refused_by_name(shop, make_shop):
+    task_id = shop.tasks.submit("Quote", {"text": "x", "repeat": 900_000})
+    ((before,),) = shop.sql("SELECT @@max_allowed_packet")
+    shop.sql(f"SET GLOBAL max_allowed_packet = {2**19}")
+    try:
+        with pytest.raises(ConfigError, match=r"params does not fit .* max_allowed_packet"):
+            make_shop(shop.url).submit(x="x" * 900_000)
+        shop.dispatcher()
+        assert "Item number 1 does not fit" in shop.wait_for(task_id, "failed").memo
+    finally:
+        shop.sql(f"SET GLOBAL max_allowed_packet = {before}")
+
+
+@on_servers
+def test_a_statement_that_can_never_succeed_fails_the_task(shop):
+    task_id = shop.submit(n=3, false=[1])
+    shop.sql("ALTER TABLE gsyncinvoke_failures ADD CONSTRAINT never CHECK (number < 0)")
+    shop.dispatcher()
+    assert "The database refused" in shop.wait_for(task_id, "failed").memo
+    assert shop.runs(task_id) == Counter([0, 1])
+
+
+@on_postgresql
+def test_a_connection_is_judged_by_its_server_and_not_by_its_address(shop, proxy):
+    with make_engine(through(proxy, shop.url, "postgresql+psycopg2")).begin() as connection:
+        shop.tasks.submit("Count", connection=connection)
+    other, name = PostgreSQL(), sa.make_url(shop.url).database
+    try:
+        execute(other.url("postgres"), f"CREATE DATABASE {name}")
+        with (
+            make_engine(other.url(name)).begin() as connection,
+            pytest.raises(ConfigError, match="leads to"),
+        ):
+            shop.tasks.submit("Count", connection=connection)
+    finally:
+        other.remove()
+    assert len(shop.tasks.search()) == 1
+
+
+FORKS = """
+from gevent import monkey; monkey.patch_all()
+import gevent, os, jobs
+gevent.sleep(0)
+first = jobs.tasks.submit("Count")
+jobs.tasks.get(first)
+if (pid := monkey.get_original("os", "fork")()) == 0:
+    os._exit(jobs.tasks.get(jobs.tasks.submit("Count")).id)
+_, status = monkey.get_original("os", "waitpid")(pid, 0)
+print(os.waitstatus_to_exitcode(status), jobs.tasks.submit("Count"))
+"""
+
+
+def test_a_forked_child_of_a_gevent_process_can_use_the_queue(shop, sandbox):
+    result = sandbox.run(sys.executable, "-c", FORKS)
+    assert result.stdout.split() == ["2", "3"], result.stderr
+
+
+@on_sqlite
+def test_nothing_is_deprecated(mail):
+    shop = mail(job={}, task={"retries": 1, "retry_delay": 0, "rate": 1000})
+    ids = shop.submit("Mail", n=3, raise_once=[1]), shop.submit("send")
+    dispatcher = shop.dispatcher(env={"PYTHONWARNINGS": "error"})
+    assert [shop.wait_for(each).fail for each in ids] == [0, 0]
+    assert (dispatcher.stop(), "Warning" in dispatcher.output) == (0, False)
+
+
+@on_sqlite
+def test_sqlite_syncs_in_full(shop):
+    with contextlib.closing(Database(shop.config)) as database:
+        pragmas = ("PRAGMA synchronous", "PRAGMA fullfsync")
+        assert database.run(lambda c: [c.exec_driver_sql(p).scalar() for p in pragmas]) == [2, 1]
+
+
+@contextlib.contextmanager
+def listening(config, channel):
+    """Yields what says whether a message has come since it was last asked."""
+    database = Database(config, retries=True)
+    with contextlib.closing(database), contextlib.closing(Listener(database, channel)) as listener:
+
+        def has_message():
+            found = any(native.wait_readable(fd, 0) for fd in listener.descriptors())
+            database.run(polling.glance)
+            listener.clear()
+            return found
+
+        has_message.descriptors = listener.descriptors
+        has_message()
+        yield has_message
+
+
+def test_a_submission_wakes_a_listener_on_this_host(mail):
+    shop = mail(job={})
+    with listening(shop.config, Channel.JOBS) as has_message:
+        shop.submit("Mail")
+        assert not has_message()
+        shop.submit("send")
+        assert has_message()
+        with make_engine(shop.url).begin() as connection:
+            shop.tasks.submit("send", connection=connection)
+            has_message()
+        assert has_message()
+
+
+@pytest.mark.parametrize("driver", ["postgresql+psycopg2", "postgresql+psycopg"])
+@on_postgresql
+def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
+    remote, shop = mail(url=through(proxy, url, driver)), mail(job={})
+    with listening(remote.config, Channel.JOBS) as has_message:
+        with make_engine(url).begin() as connection:
+            shop.tasks.submit("send", connection=connection)
+            assert not has_message()
+        wait_until(lambda: any(native.wait_readable(fd, 0) for fd in has_message.descriptors()))
+
+
+def count_steps(database, work):
+    """How much SQLite has to do, which unlike time does not depend on the machine."""
+    steps = []
+
+    def counted(connection):
+        raw = connection.connection.dbapi_connection
+        raw.set_progress_handler(lambda: steps.append(1), 1)
+        work(connection)
+        raw.set_progress_handler(None, 1)
+
+    database.write(counted)
+    return len(steps)
+
+
+@on_sqlite
+def test_a_poll_does_not_grow_with_tasks_that_cannot_start(shop):
+    def poll(connection):
+        polling.glance(connection)
+        sweep.sweep(connection)
+        polling.leases(connection)
+        assert len(polling.ready_tasks(connection, shop.config, 4)) == 1
+
+    def add(count):
+        kinds = (
+            "'Count', 'pending', 4000000000000, NULL, NULL",
+            "'Unknown', 'pending', 0, NULL, NULL",
+            "'Unknown', 'pending', 0, 'import', NULL",
+            "'Count', 'done', 0, NULL, 1",
+        )
+        for values in kinds:
+            shop.sql(
+                f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) "
+                "INSERT INTO gsyncinvoke_tasks (params, name, status, run_at, lock_name, ended_at) "
+                f"SELECT '0', {values} FROM n"
+            )
+        sweep.catch_up(database)
+        return count_steps(database, poll)
+
+    shop.submit()
+    with contextlib.closing(Database(shop.config)) as database:
+        assert add(10) >= add(3000) * 0.9
+
+
+def test_prune_deletes_old_tasks_whole_and_keeps_the_totals_right(shop):
+    def totals():
+        return set(
+            shop.sql("SELECT status, tasks, success, fail FROM gsyncinvoke_totals WHERE tasks != 0")
+        )
+
+    old, recent, pending = shop.submit(n=3, false=[1]), shop.submit(n=1, false=[0]), shop.submit()
+    shop.tasks.pause(pending)
+    dispatcher = shop.dispatcher()
+    wait_until(lambda: totals() == {("done", 2, 2, 2)})
+    dispatcher.stop()
+    shop.sql(f"UPDATE gsyncinvoke_tasks SET ended_at = ended_at - 7200000 WHERE id = {old}")
+    with make_engine(shop.url).begin() as connection:
+        rows = [{"number": number} for number in range(10, 12_000)]
+        connection.execute(
+            sa.text(f"INSERT INTO gsyncinvoke_items VALUES ({old}, :number, '0')"), rows
+        )
+    assert shop.tasks.prune(timedelta.max) == 0
+    assert shop.tasks.prune(timedelta(hours=1)) == 1
+    with pytest.raises(TaskNotFound):
+        shop.tasks.get(old)
+    assert shop.sql("SELECT * FROM gsyncinvoke_items") == []
+    assert shop.sql("SELECT task_id FROM gsyncinvoke_failures") == [(recent,)]
+    assert totals() == {("done", 1, 0, 1), ("pruned", 1, 2, 1)}
+    shop.tasks.retry(recent)
+    assert (totals(), shop.tasks.prune(timedelta(0))) == ({("pruned", 1, 2, 1)}, 0)
+    with pytest.raises(ConfigError, match="timedelta"):
+        shop.tasks.prune(30)

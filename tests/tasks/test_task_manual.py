@@ -1,0 +1,13 @@
+"""The code in the manual's pages on tasks."""
+
+import sys
+
+import pytest
+from manual import write_code
+
+
+@pytest.mark.parametrize("page", ["docs/task-options.rst", "docs/jobs.rst"])
+def test_a_pages_script_runs(sandbox, page):
+    write_code(sandbox, page)
+    result = sandbox.run(sys.executable, "main.py")
+    assert result.returncode == 0, result.stderr
