@@ -27,6 +27,7 @@ PAGES = (
     "/tasks?name=do&status=done",
     "/tasks?name=Slow&owner=shop-1",
     "/tasks?name=do&owner=shop-1&status=failed",
+    "/tasks?name=Slow&owner=shop-1&status=done",
     "/tasks/1",
     f"/tasks/1?after={ROWS - 100}",
     "/schedules",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from werkzeug import Response
@@ -15,7 +16,7 @@ from ..tasks import TaskNotFound, TaskQueue, TaskStatus
 from ..tasks._admin import OUTAGES, Admin
 from ..tasks._db.errors import describe
 from ..tasks._model import CHANGES
-from ..tasks._stats import TaskReport
+from ..tasks._stats import TaskReport, TaskStats
 from ..tasks._values import check_label, check_status, display_json
 from ._export import failures_as_csv
 from ._visit import Visit
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _PAGE = 25
 _RECENT = 8
+_SLOW_STATS = 0.2
 _LONGEST_CELL = 1000
 _LONGEST_VALUE = 20_000
 
@@ -34,6 +36,7 @@ class TaskPages:
     def __init__(self, queue: TaskQueue) -> None:
         self._admin = Admin(queue)
         self._throughput: Callable[[int], Throughput] = lru_cache(100)(lambda _: Throughput())
+        self._kept_stats: tuple[float, TaskStats] | None = None
 
     def views(self) -> dict[str, Callable[..., Response]]:
         views: list[Callable[..., Response]] = [self.tasks, self.task, self.export, self.confirm]
@@ -47,7 +50,7 @@ class TaskPages:
         def read() -> dict[str, Any]:
             rows = admin.find(_RECENT, status="running") + admin.find(_RECENT)
             tasks = list({row.id: row for row in rows}.values())[:_RECENT]
-            return {"tasks": tasks, "stats": admin.queue.stats(), "now": admin.now()}
+            return {"tasks": tasks, "stats": self._stats(), "now": admin.now()}
 
         try:
             return self._read(read)
@@ -59,7 +62,7 @@ class TaskPages:
         before, after = _number(visit, "before"), _number(visit, "after")
         # One more than a page, to learn whether there is another.
         find = partial(admin.find, _PAGE + 1, before=before, after=after, **filters)
-        rows, stats, now = self._read(lambda: (find(), admin.queue.stats(), admin.now()))
+        rows, stats, now = self._read(lambda: (find(), self._stats(), admin.now()))
         has_more = len(rows) > _PAGE
         if after is None:
             rows, has_newer, has_older = rows[:_PAGE], before is not None, has_more
@@ -172,6 +175,16 @@ class TaskPages:
     def dispatchers(self, visit: Visit) -> Response:
         found, now = self._read(lambda: (self._admin.dispatchers(), self._admin.now()))
         return visit.page("dispatchers", "dispatchers", refresh=2, dispatchers=found, now=now)
+
+    def _stats(self) -> TaskStats:
+        """Counting a huge backlog is slow. Open pages may then take a tenth of the time for it."""
+        began = monotonic()
+        if self._kept_stats and began < self._kept_stats[0]:
+            return self._kept_stats[1]
+        stats = self._admin.queue.stats()
+        if (took := monotonic() - began) > _SLOW_STATS:
+            self._kept_stats = began + 10 * took, stats
+        return stats
 
     def _read(self, read: Callable[[], T]) -> T:
         with _database_errors():

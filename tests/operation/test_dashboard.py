@@ -193,6 +193,7 @@ def test_search_and_paging(shop):
     assert listed(client.get(link(third, "newer"))) == listed(second)
     assert listed(client.get("/tasks?name=+count&owner=&status=")) == [60, 50, 40, 30, 20, 10]
     assert listed(client.get("/tasks?name=Count&owner=shop+0&status=canceled")) == [20]
+    assert listed(client.get("/tasks?name=Count&owner=shop+0&before=40")) == [30, 20, 10]
     odd = client.get("/tasks?owner=shop+1")
     assert listed(client.get(link(odd, "older"))) == [9, 7, 5, 3, 1]
 
@@ -294,6 +295,15 @@ def test_a_silent_database_holds_no_page_up(make_shop, monkeypatch):
         assert threading.active_count() - threads <= 8
     finally:
         answer.set()
+
+
+def test_slow_counts_are_not_repeated_for_each_page(make_shop, monkeypatch):
+    shop, clock = make_shop(), iter([0, 1, 9, 11, 11])
+    monkeypatch.setattr("gsyncinvoke.web._tasks.monotonic", lambda: next(clock))
+    client = visitor(shop.tasks)
+    for expected in (1, 1, 3):
+        shop.submit()
+        assert f"pending {expected} running" in words(client.get("/tasks"))
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,17 @@ def find(
         query = query.order_by(tasks.c.id.desc())
         if before is not None:
             query = query.where(tasks.c.id < before)
-    rows = [
-        TaskRow(**{**row, "created_at": from_milliseconds(row["created_at"])})
-        for row in connection.execute(query).mappings()
-    ]
-    return sorted(rows, key=lambda row: -row.id)
+    parts = [query]
+    if wanted.get("name") and wanted.get("owner") and not wanted.get("status"):
+        # The index on these two has the status before the id.
+        parts = [query.where(tasks.c.status == status.value) for status in TaskStatus]
+    rows = {
+        row["id"]: TaskRow(**{**row, "created_at": from_milliseconds(row["created_at"])})
+        for part in parts
+        for row in connection.execute(part).mappings()
+    }
+    nearest = sorted(rows, reverse=after is None)[:limit]
+    return [rows[task_id] for task_id in sorted(nearest, reverse=True)]
 
 
 def report(connection: sa.Connection, task_id: int) -> TaskReport:
