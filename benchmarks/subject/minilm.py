@@ -2,6 +2,9 @@
 
 import os
 
+# Its telemetry starts a thread and opens a database at import.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import onnxruntime
 import tokenizers
 

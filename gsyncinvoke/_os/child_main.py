@@ -124,7 +124,14 @@ def _exit_as_python_does() -> None:
     """
     import ctypes
 
-    ctypes.pythonapi.Py_Exit(0)
+    if not preloaded_objects:
+        ctypes.pythonapi.Py_Exit(0)
+    # A template's fork must not finalize what it shares with the others. And the destructors of C
+    # libraries would crash or hang on the template's threads, which it does not have.
+    sys.modules["threading"]._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()
+    ctypes.CDLL(None).fflush(None)
 
 
 def _exit_after(seconds: float, code: int) -> None:

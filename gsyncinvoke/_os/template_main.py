@@ -94,9 +94,6 @@ class _Inheritance:
         self._handlers = {each: signal.getsignal(each) for each in child_main.SERVICE_SIGNALS}
         objects = child_main.preloaded_objects = gc.get_objects()
         self._finalizers = [each for each in objects if type(each) is weakref.finalize]
-        # While these references last, a child's exit closes no shared connection or file.
-        modules = list(sys.modules.values())
-        self._kept = objects, [dict(getattr(each, "__dict__", {})) for each in modules]
         # A collection writes to every object that it visits, and so would copy their pages.
         gc.freeze()
 

@@ -10,9 +10,9 @@ from tools import BRIEF
 from gsyncinvoke import WorkerLost
 
 SCRIPT = """
-import gsyncinvoke, leaving
-with gsyncinvoke.serving("leaving"):
-    leaving.sync.invoke().leave_work()
+import gsyncinvoke, exiting
+with gsyncinvoke.serving("exiting"):
+    exiting.sync.invoke().leave_work()
 """
 
 
@@ -21,7 +21,7 @@ def test_files_threads_and_executors_are_finished(serve, sandbox, capfd, occasio
     if occasion == "stop":
         log = sandbox.run(sys.executable, "-c", SCRIPT).stderr
     else:
-        sync = serve("leaving", max_calls=1)
+        sync = serve("exiting", max_calls=1)
         (worker,) = sync.worker_info()
         sync.invoke().leave_work()
         wait_for_death(worker.pid)
@@ -36,14 +36,14 @@ def test_files_threads_and_executors_are_finished(serve, sandbox, capfd, occasio
 
 def test_a_call_that_exits_is_not_held_up_by_a_thread(serve, sandbox):
     with pytest.raises(WorkerLost, match="code 4"):
-        serve("leaving").invoke(1000).leave_an_endless_thread(then_exit=True)
+        serve("exiting").invoke(1000).leave_an_endless_thread(then_exit=True)
     assert lines(sandbox.path / "text") == ["text"]
     assert lines(sandbox.path / "exit") == ["atexit"]
 
 
 def test_the_log_blames_the_thread_that_holds_up_an_exit(serve, sandbox, capfd):
     # A short start_timeout shortens the time for a stop too.
-    sync = serve("leaving", max_calls=1, start_timeout=BRIEF)
+    sync = serve("exiting", max_calls=1, start_timeout=BRIEF)
     wait_for_death(sync.invoke().leave_an_endless_thread())
     log = capfd.readouterr().err
     assert "is stuck in its exit (a thread" in log

@@ -212,6 +212,20 @@ with gsyncinvoke.serving("preloaded"):
     assert not os.path.exists(folder)
 
 
+def test_a_worker_finishes_its_work_but_runs_no_destructor_of_a_c_library(preload, sandbox, capfd):
+    # As a C++ library's static objects do. The template itself exits with this code.
+    destructor = "libc.__cxa_atexit(libc._exit, 7, None)"
+    extra = f"import ctypes, exiting\nlibc = ctypes.CDLL(None)\n{destructor}"
+    sync = preload(extra, workers=1, max_calls=1)
+    (worker,) = sync.worker_info()
+    sandbox.write("stopped", "")
+    sync.invoke().evaluate("exiting.Exiting().leave_work()")
+    wait_until(lambda: sync.invoke().identity()["pid"] != worker.pid)
+    assert len(lines(sandbox.path / "exit")) == 5
+    assert (lines(sandbox.path / "text"), lines(sandbox.path / "c")) == (["text"], ["from C"])
+    assert "ERROR" not in capfd.readouterr().err
+
+
 def test_max_memory_counts_only_private_memory(preload):
     sync = preload("ballast = bytearray(b'x') * 200 * 2**20", workers=1, max_memory=100 * 2**20)
     pid = sync.invoke().identity()["pid"]
