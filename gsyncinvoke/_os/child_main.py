@@ -26,7 +26,7 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _LONGEST_FAILED_EXIT = 1.0
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-# A template freezes these, which hides them from the collector.
+# In a template's fork: the template's objects, which are hidden from the collector.
 preloaded_objects: list[Any] = []
 
 

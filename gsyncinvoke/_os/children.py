@@ -167,7 +167,7 @@ class Children:
             self._reap()
 
     def disown(self) -> None:
-        """In the standby, which must hold no child's parent_death_pipe."""
+        """In the standby, which must hold no child's parent-death pipe."""
         signal.set_wakeup_fd(-1)
         for child in self._by_pid.values():
             _close(child)

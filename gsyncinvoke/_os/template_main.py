@@ -77,6 +77,8 @@ def serve_forks(main: Callable[[Any, ControlSocket], None], control: ControlSock
                 2**16, _socket.CMSG_SPACE(_FDS_BYTES), _socket.MSG_CMSG_CLOEXEC
             )
         if not passed:
+            # So that the exit can finalize what the import made.
+            gc.unfreeze()
             return
         title, argument = json.loads(request)
         fds = array.array("i", passed[0][2]).tolist()
@@ -92,12 +94,13 @@ class _Inheritance:
         child_main.flush_files()
         self._own_fds = (control.fd, control.parent_death_pipe)
         self._handlers = {each: signal.getsignal(each) for each in child_main.SERVICE_SIGNALS}
-        objects = child_main.preloaded_objects = gc.get_objects()
-        self._finalizers = [each for each in objects if type(each) is weakref.finalize]
+        self._objects = gc.get_objects()
+        self._finalizers = [each for each in self._objects if type(each) is weakref.finalize]
         # A collection writes to every object that it visits, and so would copy their pages.
         gc.freeze()
 
     def prepare_child(self) -> None:
+        child_main.preloaded_objects = self._objects
         for fd in self._own_fds:
             native.close(fd)
         for number, handler in self._handlers.items():

@@ -201,15 +201,15 @@ with gsyncinvoke.serving("preloaded"):
     for _ in range(3):
         exist = "*map(os.path.exists, (extra.folder.name, extra.file.name))"
         print(preloaded.sync.invoke().evaluate(f"(extra.journal.write('called '), {exist})"))
-    print(preloaded.sync.invoke().evaluate("extra.folder.name"))
+    print(*preloaded.sync.invoke().evaluate("extra.folder.name, extra.file.name"))
 """
     env = {"POOL": '{"preload": true, "workers": 1, "max_calls": 1}'}
     result = sandbox.run(sys.executable, "-c", script, env=env)
     assert result.returncode == 0, result.stderr
-    *seen, folder = result.stdout.splitlines()
+    *seen, paths = result.stdout.splitlines()
     assert seen == ["(7, True, True)"] * 3
     assert lines(sandbox.path / "journal") == ["imported called called called "]
-    assert not os.path.exists(folder)
+    assert [path for path in paths.split() if os.path.exists(path)] == []
 
 
 def test_a_worker_finishes_its_work_but_runs_no_destructor_of_a_c_library(preload, sandbox, capfd):
