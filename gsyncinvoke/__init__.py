@@ -1,6 +1,7 @@
 """Blocking calls for gunicorn + gevent, run in supervised processes under real deadlines."""
 
 from ._caller.invoker import SyncInvoker
+from ._core.batching import batched
 from ._core.driver import Driver, Request, Worker
 from ._core.errors import (
     ActionNotFound,
@@ -44,6 +45,7 @@ __all__ = [
     "WorkerInfo",
     "WorkerLost",
     "attach",
+    "batched",
     "connect",
     "serving",
 ]

@@ -7,6 +7,7 @@ from contextvars import Context, ContextVar
 from dataclasses import replace
 from typing import Any
 
+from ._caller.batch_member import read_outcome
 from ._caller.call import ANSWERED, HELD, Call
 from ._caller.invoker import calls_own_pool
 from ._caller.transport import Reply
@@ -20,6 +21,7 @@ from ._protocol import codec, remote_errors
 from ._protocol.codec import Payload
 from ._protocol.frames import ABORT, FAILURE, VALUE
 from ._worker import methods
+from ._worker.batches import BatchRun
 from ._worker.call_runner import CallRunner
 
 # The pools whose drivers the running code is inside.
@@ -74,6 +76,11 @@ class Inline:
         worker.deadline.set(call.deadline)
         call.deadline = math.inf
         self._held[call] = worker
+        if call.size_limit and call.action in worker.runner.batching:
+            batch = BatchRun(call.action, self._limit)
+            batch.load([b"".join(call.payload[0])])
+            (outcome,) = self._run(call, batch.run, worker.runner, 0.0)
+            return read_outcome(call.action, *outcome)
         return self._step(call, worker.runner.start, message, 0.0)
 
     def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
@@ -119,11 +126,11 @@ class Inline:
         self._workers.append(worker)
         return worker
 
-    def _step(self, call: Call, step: Any, *args: Any) -> Reply:
+    def _run(self, call: Call, step: Any, *args: Any) -> Any:
         worker = self._held[call]
         runner = worker.runner
         try:
-            kind, value = step(*args)
+            return step(*args)
         finally:
             call.stage = HELD if runner.is_pinned else ANSWERED
             if not runner.is_pinned:
@@ -132,6 +139,10 @@ class Inline:
                     runner.stop()
                     worker.build()
                 worker.is_busy = False
+
+    def _step(self, call: Call, step: Any, *args: Any) -> Reply:
+        runner = self._held[call].runner
+        kind, value = self._run(call, step, *args)
         if kind != FAILURE:
             payload = codec.encode_result(value, self._limit, call.action)
             return kind, self._load(payload, call.action, is_result=True)

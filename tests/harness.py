@@ -242,7 +242,10 @@ class Sandbox:
         return self.workers(state)
 
     def wait_for_waiting(self, count):
-        wait_until(lambda: self.pools()[0]["waiting"] == count, f"{count} waiting callers")
+        wait_until(lambda: self.waiting() == count, f"{count} waiting callers")
+
+    def waiting(self):
+        return sum(pool["waiting"] for pool in self.pools())
 
     def processes(self, prefix=""):
         found = []

@@ -36,6 +36,7 @@ def test_the_public_names():
         "Worker",
         "WorkerInfo",
         "attach",
+        "batched",
         "connect",
         "serving",
     ]
@@ -129,7 +130,7 @@ def test_the_call_path_never_imports_sqlalchemy(serve):
 def test_mypy_checks_the_arguments_of_a_call(sandbox):
     sandbox.write(
         "views.py",
-        """from gsyncinvoke import Driver, SyncInvoker
+        """from gsyncinvoke import Driver, SyncInvoker, batched
 class Users(Driver):
     def find_user(self, user_id: int) -> str: return ""
 sync = SyncInvoker(Users)
@@ -140,10 +141,25 @@ sync.invoke().find_user("3")
 sync.invoke().find_usr(3)
 thumbnail("png")
 functions = SyncInvoker()
+class Model(Driver):
+    @batched(max_size=4)
+    def embed(self, texts: list[str]) -> list[float]: return []
+    @batched(max_size=4)
+    def parse(self, texts: list[str]) -> list[int | Exception]: return []
+score: float = SyncInvoker(Model).invoke().embed("text")
+number: int = SyncInvoker(Model).invoke().parse("text")
+SyncInvoker(Model).invoke().embed(["text"])
+with sync.session() as db: db.find_user("3")
 """,
     )
     result = sandbox.run(
         "mypy", "--strict", "--follow-imports=silent", "views.py", env={"MYPYPATH": str(ROOT)}
     )
     errors = re.findall(r"views.py:(\d+): error: .*\[(.+)\]", result.stdout)
-    assert errors == [("8", "arg-type"), ("9", "attr-defined"), ("10", "arg-type")]
+    assert errors == [
+        ("8", "arg-type"),
+        ("9", "attr-defined"),
+        ("10", "arg-type"),
+        ("19", "arg-type"),
+        ("20", "arg-type"),
+    ]

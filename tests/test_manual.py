@@ -1,20 +1,22 @@
 import sys
 
 import pytest
+from databases import execute
 from harness import ROOT, Server
 from manual import write_code
 from test_real_drivers import DRIVER, SLOW
+from tools import BRIEF
 
-# The driver's clock starts at 2 s and loses 10 ms at each look, whatever the machine's speed.
-SCRIPTED_CLOCK = """
-import gsyncinvoke, itertools
-looks = itertools.count()
-gsyncinvoke.Request.remaining = Database.left = lambda _: max(0, 2 - next(looks) / 100)
+from gsyncinvoke import InvokeTimeout
+
+USE_THE_BANK = """
+import decimal, bank, gsyncinvoke, traced
+with gsyncinvoke.serving("bank", "traced"):
+    bank.transfer(1, 2, 10)
+    traced.request_id.set("a1")
+    decimal.getcontext().prec = 3
+    print(traced.billing.invoke().share(100, 3))
 """
-LIMIT_IN_MS = {
-    "postgresql": "SELECT setting::int FROM pg_settings WHERE name = 'statement_timeout'",
-    "mysql": "SELECT round(@@max_statement_time * 1000)",
-}
 
 
 def test_it_builds_without_warnings(sandbox):
@@ -60,19 +62,34 @@ def test_its_gunicorn_configuration_works(sandbox):
     )
 
 
-def test_its_statement_timeouts_stop_the_query_in_time(serve, sandbox, url):
+def test_its_session_and_its_integrations_work(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    result = sandbox.run(sys.executable, "-c", USE_THE_BANK)
+    assert result.stdout == "('a1', Decimal('33.3'))\n", result.stderr
+    entries = execute(f"sqlite:///{sandbox.path}/bank.db", "SELECT * FROM entries")
+    assert entries == [(1, -10), (2, 10)]
+
+
+def test_its_asyncio_script_runs(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/asyncio.rst")
+    result = sandbox.run(sys.executable, "main.py")
+    assert result.stdout == "10 rows\n", result.stderr
+
+
+def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url):
     write_code(sandbox, "docs/timeouts.rst")
     dialect = url.split(":")[0].split("+")[0]
-    base, words = {
-        "sqlite": ("SQLite", "interrupted"),
-        "postgresql": ("PostgreSQL", "statement timeout"),
-        "mysql": ("MariaDB", "max_statement_time"),
+    base, error = {
+        "sqlite": ("cancelling.SQLite", InvokeTimeout),
+        "postgresql": ("cancelling.PostgreSQL", InvokeTimeout),
+        "mysql": ("bounded.MariaDB", Exception),
     }[dialect]
-    source = DRIVER.format(url=url, kill_after=1).replace("(Driver)", f"(bounded.{base})")
-    sandbox.write("real.py", f"import bounded\n{source}{SCRIPTED_CLOCK}")
+    source = DRIVER.format(url=url, kill_after=1000).replace("(Driver)", f"({base})")
+    sandbox.write("real.py", f"import bounded, cancelling\n{source}")
     sync = serve("real")
-    if dialect in LIMIT_IN_MS:
-        assert sync.invoke().query(LIMIT_IN_MS[dialect]) == 1800
-    with pytest.raises(Exception, match=words):
-        sync.invoke(60).query(SLOW[dialect][1])
-    assert sync.invoke().left() > 0
+    before = sync.invoke().connection()
+    with pytest.raises(error, match=r"max_statement_time|exceeded|'query'"):
+        sync.invoke(BRIEF).query(SLOW[dialect][1].replace("30", "1000"))
+    assert sync.invoke(60).query("SELECT 1") == 1
+    assert dialect == "mysql" or sync.invoke().connection() == before

@@ -7,6 +7,7 @@ import enum
 import math
 from typing import TYPE_CHECKING
 
+from .._core.batching import Batching
 from .._core.errors import InvokeTimeout, WorkerLost
 from .._core.text import describe_exit
 from .._protocol.codec import Payload
@@ -14,6 +15,7 @@ from .._protocol.frames import EXPIRED, PINNED, STALE, Frame
 from .._protocol.slots import ExitRecord
 
 if TYPE_CHECKING:
+    from .batch import Batch
     from .connections import Connection
     from .waiters import Waiter
 
@@ -47,15 +49,19 @@ class Call:
         "_give_up_at",
         "action",
         "arrival",
+        "batch",
+        "batching",
         "budget",
         "connection",
         "deadline",
         "error",
         "has_queue_timeout",
+        "outcome",
         "payload",
         "pid",
         "pool",
         "reply",
+        "size_limit",
         "slot",
         "stage",
         "ticket",
@@ -67,6 +73,12 @@ class Call:
     # The client's own, which the state machine never looks at.
     connection: "Connection | None"
     waiter: "Waiter"
+    # Above 0 in a call that may join a batch: a method's, for any worker.
+    size_limit: int
+    # Only in a call to a batched method.
+    batching: Batching | None
+    batch: "Batch | None"
+    outcome: tuple[int, bytes]
 
     reply: Frame
     error: Exception
@@ -96,8 +108,8 @@ class Call:
             budget if queue_timeout is None else queue_timeout
         )
         self.stage = UNSENT
-        self.connection = None
-        self.ticket = self.pid = 0
+        self.connection = self.batching = self.batch = None
+        self.ticket = self.pid = self.size_limit = 0
         self.was_held = False
         self._give_up_at = math.inf
 
@@ -135,6 +147,10 @@ class Call:
             self.reply, self.was_held, self.stage = frame, True, HELD
         else:
             self.reply, self.stage = frame, ANSWERED
+
+    def answered_in_batch(self, outcome: tuple[int, bytes]) -> None:
+        self.outcome = outcome
+        self.stage = ANSWERED
 
     def disconnected(self, now: float, last_started: int) -> None:
         """`last_started` is the highest ticket that the slot has begun."""
@@ -174,7 +190,7 @@ class Call:
         self.stage = CLOSED
 
     def reopen(self) -> None:
-        """It was refused before it started, and is to try another generation."""
+        """It is known not to have started, and is to wait for a worker again."""
         self._unsend()
 
     def timeout_error(self) -> InvokeTimeout:

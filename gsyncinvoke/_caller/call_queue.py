@@ -5,7 +5,7 @@ sending never yield, so a cancelled caller's call is either still in the queue o
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._protocol import codec, slots
 from .._protocol.frames import INLINE_LIMIT
 from .._protocol.runtime import Runtime, drain
 from .._protocol.table import Table
+from .batch import Batch
 from .call import Call
 from .caller_entry import CallerEntry
 from .connections import Connections, unreachable
@@ -57,27 +58,49 @@ class CallQueue:
             if self.is_closed:
                 return call.refused(self.stopped())
             calls = self.calls
-            if not calls and not self.table.anyone_waiting() and self.sender.send(call):
+            if not (calls or call.batching or self.table.anyone_waiting()) and self.sender.send(
+                call
+            ):
                 return
             calls[call] = None
             if again:
                 calls.move_to_end(call, last=False)
-            if again or len(calls) == 1:
-                # Published before looking again, so that a worker freed just now sees it.
-                self._publish()
-            if max_waiting == 0:
-                # Nobody ever waits, so the slow timer never runs.
-                self._tick()
-            self._advance()
-            if call not in calls:
-                return
-            if not again and max_waiting is not None and len(calls) > max_waiting:
-                self._refuse(call, self.busy(f"max_waiting is {max_waiting}, and it is reached"))
-                return self._publish()
-            if call.payload[1] > INLINE_LIMIT:
-                call.payload = codec.copy_pieces(call.payload)
-            if call.waiter.loop not in self._listening:
-                self._listen(call)
+            self._admit((call,), None if again else max_waiting, again or len(calls) == 1)
+            if call in calls:
+                if call.payload[1] > INLINE_LIMIT:
+                    call.payload = codec.copy_pieces(call.payload)
+                self.listen_for(call)
+
+    def enter_together(self, calls: list[Call], max_waiting: int | None) -> None:
+        """For calls that are to form one batch. Each caller is woken to use `listen_for`."""
+        with self.mutex:
+            self.calls.update(dict.fromkeys(calls))
+            if self.is_closed:
+                return self._refuse_all(self.stopped)
+            self._admit(calls, max_waiting, True)
+            for call in calls:
+                if call in self.calls:
+                    call.waiter.wake(None)
+
+    def listen_for(self, call: Call) -> None:
+        """With the mutex, in the caller's own thread: have its loop notice free slots."""
+        if call.waiter.loop not in self._listening and call in self.calls:
+            self._listen(call)
+
+    def _admit(self, new: Sequence[Call], max_waiting: int | None, has_new_first: bool) -> None:
+        if has_new_first:
+            # Published before looking again, so that a worker freed just now sees it.
+            self._publish()
+        if max_waiting == 0:
+            # Nobody ever waits, so the slow timer never runs.
+            self._tick()
+        self._advance()
+        if max_waiting is not None and len(self.calls) > max_waiting:
+            for call in reversed(new):
+                if call in self.calls and len(self.calls) > max_waiting:
+                    reason = f"max_waiting is {max_waiting}, and it is reached"
+                    self._refuse(call, self.busy(reason))
+            self._publish()
 
     def leave(self, call: Call) -> None:
         """After this, nobody will send `call`. It may have been sent already."""
@@ -152,16 +175,23 @@ class CallQueue:
         self._publish()
 
     def _send_first(self, call: Call) -> bool:
+        batch = call.batching and Batch(call, self.calls, monotonic())
+        members = list(batch.members) if batch else (call,)
         try:
-            if not self.sender.send(call):
+            if not self.sender.send(batch.carrier if batch else call):
                 return False
         except BaseException:
             # An interrupt, perhaps just after the send: the call must not go out again.
-            self._refuse(call, InvokeError(f"Sending {call.action!r} was interrupted."))
+            for each in members:
+                self._refuse(each, InvokeError(f"Sending {call.action!r} was interrupted."))
             raise
-        del self.calls[call]
-        # With a queue_timeout, the time to wake at has changed too.
-        call.waiter.wake(None if call.has_queue_timeout else call.connection)
+        for each in members:
+            del self.calls[each]
+        if batch:
+            batch.sent()
+        else:
+            # With a queue_timeout, the time to wake at has changed too.
+            call.waiter.wake(None if call.has_queue_timeout else call.connection)
         return True
 
     def _is_shed(self, call: Call, left: float, backlog: bool) -> bool:

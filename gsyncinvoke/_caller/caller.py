@@ -96,6 +96,8 @@ class Caller:
             self._settings.name, invocation[0], payload, arrival, timeout, queue_timeout, slot
         )
         call.waiter = waiter
+        if invocation[1] is None and slot is None:
+            call.size_limit = self._settings.max_message_size
         return call
 
     def _source(self, call: Call, kind: int, value: Any) -> Any:

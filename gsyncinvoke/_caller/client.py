@@ -11,6 +11,7 @@ from .._protocol.frames import FAILURE, INLINE_LIMIT, LEAVING
 from .._protocol.report import read_workers
 from .._protocol.runtime import Runtime
 from .._protocol.table import Table
+from .batch_member import BatchedCalls
 from .call import ANSWERED, DISCONNECTED, FAILED, SENT, TOO_LATE, UNSENT, Call
 from .call_queue import CallQueue
 from .slot_request import SlotRequest, perform_together
@@ -29,9 +30,16 @@ class Client:
         self.is_closed = False
         self.runtime = Runtime(binding.directory)
         self.table = Table(self.runtime.table(number))
+        self._batching = self.runtime.read_batching(number)
         self._queue = CallQueue(binding, name, number, self.table)
+        self._batched = BatchedCalls(self._queue, self._look, self._conclude, self.abandon)
 
     def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+        if self._batching and call.size_limit and call.action in self._batching:
+            return self._batched.perform(call, self._batching[call.action], max_waiting)
+        return self._perform(call, max_waiting)
+
+    def _perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
         queue = self._queue
         try:
             if call.slot is not None:

@@ -28,7 +28,8 @@ class Integration:
         """Runs in the caller. What it returns is pickled, and passed to `around`."""
 
     def around(self, value: Any) -> contextlib.AbstractContextManager[Any]:
-        """Runs in the worker, and surrounds the call and its hooks. In a task, `value` is None.
+        """Runs in the worker, and surrounds the call and its hooks. In a task or a batch, `value`
+        is None.
 
         The context manager sees the call's exception, but cannot suppress it.
         """
@@ -40,6 +41,9 @@ class LibraryIntegration(Integration):
 
     def prepare(self, *, inline: bool) -> None:
         """Runs where the calls will run, before each driver or task is built."""
+
+    def combine(self, values: list[Any]) -> Any:
+        """The value for `around` in a batch, from what its callers have captured."""
 
     def around_hook(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds the building of a driver or task with its start hook, and its stop hook."""
@@ -119,6 +123,16 @@ def check_queue(integrations: Sequence[Integration], url: str) -> None:
     for each in integrations:
         if isinstance(each, LibraryIntegration):
             each.check_queue(url)
+
+
+def combine(integrations: Sequence[Integration], carried: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """A batch has many callers, so it carries the context of none of them."""
+    return tuple(
+        each.combine([values[at] for values in carried if len(values) == len(integrations)])
+        if isinstance(each, LibraryIntegration)
+        else None
+        for at, each in enumerate(integrations)
+    )
 
 
 def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:

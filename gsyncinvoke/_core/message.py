@@ -11,3 +11,5 @@ Invocation = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 
 # The action that opens a session.
 SESSION = "<session>"
+# The target of a batch, whose arguments are the pickled messages of its callers.
+BATCH = ...

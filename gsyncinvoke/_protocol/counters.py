@@ -52,6 +52,12 @@ class Counters:
         if outcome != "ok":
             (table.action_timeouts if outcome == "timeout" else table.action_errors)[at] += 1
 
+    def end_batch(self, outcomes: list[Outcome], ran: float) -> None:
+        """Each caller's call counts, and the run's time is shared among them."""
+        self._table.calls[self._slot] += len(outcomes) - 1
+        for outcome in outcomes:
+            self.end_call(outcome, ran / len(outcomes))
+
     def record_times(self, waited: float, ran: float) -> None:
         table, slot = self._table, self._slot
         table.wait_sum[slot] += waited

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, flock
 from typing import Any
 
+from .._core.batching import Batching
 from .._core.errors import ConfigError
 from .._os import native
 
@@ -42,6 +43,20 @@ class Runtime:
 
     def caller_wakeup(self, pool: int, entry: int) -> str:
         return f"{self.path}/{pool}.c{entry}"
+
+    def read_batching(self, pool: int) -> dict[str, Batching]:
+        try:
+            with open(f"{self.path}/{pool}.batched", encoding="utf-8") as file:
+                return {name: Batching(*each) for name, each in json.load(file).items()}
+        except FileNotFoundError:
+            return {}
+
+    def write_batching(self, pool: int, slot: int, methods: dict[str, Batching]) -> None:
+        """Only a worker knows the driver's class, if a function makes the driver."""
+        if methods != self.read_batching(pool):
+            with open(f"{self.path}/{pool}.batched.{slot}", "w", encoding="utf-8") as file:
+                json.dump(methods, file)
+            os.replace(file.name, f"{self.path}/{pool}.batched")
 
     def read_manifest(self) -> dict[str, Any]:
         with open(f"{self.path}/manifest", encoding="utf-8") as file:

@@ -1,17 +1,21 @@
 """A worker's side of one call: from the frame that brought it to the last reply."""
 
+import pickle
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from .._core.errors import MessageTooLarge
+from .._core.message import BATCH
 from .._core.settings import Settings
 from .._os import native
 from .._protocol import codec, frames, remote_errors
 from .._protocol.channel import Channel
 from .._protocol.codec import Payload
 from .._protocol.counters import Counters
-from .._protocol.frames import ABORT, CALL, FAILURE, PINNED, Frame
+from .._protocol.frames import ABORT, CALL, FAILURE, PINNED, VALUE, Frame
 from .alarm import Alarm, DeadlineReached
+from .batches import BatchRun
 from .call_runner import CallRunner, timed_out
 
 # Past the deadline, a caller that is keeping up has this long to ask for a stream's ending.
@@ -29,6 +33,8 @@ class CallHandler:
         self._action = b""
         # The caller has gone, or has not asked for another frame: send it none.
         self.is_unheard = False
+        # After a batch: the kind of each caller's reply.
+        self.batch_kinds: Sequence[int] = ()
 
     @property
     def action(self) -> str:
@@ -38,17 +44,36 @@ class CallHandler:
         self, runner: CallRunner, channel: Channel, frame: Frame, waited: float
     ) -> tuple[int, bytes, int]:
         """Returns the last reply: its kind, what follows its header, and its size."""
-        self._action, self.is_unheard = frame.action, False
+        self._action, self.is_unheard, self.batch_kinds = frame.action, False, ()
         if self._watches_caller:
             self._alarm.canceller.watch(channel)
         message, error = self._load(channel, frame)
         if error is not None:
             return self._fail(channel, error, may_have_run=False)
+        if message[1] is BATCH:
+            return self._run_batch(runner, channel, message[0], message[2], waited)
         reply = self._stage(runner, channel, message[0], *runner.start(message, waited))
         del message
         while runner.is_pinned:
             reply = self._next_step(runner, channel, frame, *reply)
         return reply
+
+    def _run_batch(
+        self, runner: CallRunner, channel: Channel, action: str, pickles: list[bytes], waited: float
+    ) -> tuple[int, bytes, int]:
+        batch = BatchRun(action, self._limit)
+        try:
+            self._alarm.run(batch.load, pickles)
+        except DeadlineReached as reached:
+            return self._fail(channel, timed_out(action, reached.__traceback__), may_have_run=False)
+        outcomes = batch.run(runner, waited)
+        self.batch_kinds = [kind for kind, _ in outcomes]
+        # Each result is held to the limit, and not all of them together.
+        data = pickle.dumps(outcomes, 5)
+        try:
+            return VALUE, self._write(channel, ([data], len(data)), action), len(data)
+        except MessageTooLarge as error:
+            return self._fail(channel, error, may_have_run=True)
 
     def _next_step(
         self, runner: CallRunner, channel: Channel, first: Frame, kind: int, body: bytes, size: int

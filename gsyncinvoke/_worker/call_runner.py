@@ -6,6 +6,7 @@ from types import CoroutineType, GeneratorType, TracebackType
 from typing import Any
 
 from .._core import discovery, integration
+from .._core.batching import batched_methods
 from .._core.deadline import Deadline
 from .._core.driver import Driver, Request, RunningCall, Worker, close_request, current_call
 from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status
@@ -52,6 +53,7 @@ class CallRunner:
         self.driver: Driver = context.run(
             self._run_hook, methods.build_driver, definition.factory, worker
         )
+        self.batching = batched_methods(type(self.driver))
         self._driver_context = self._call_context = context
         if self._integrations:
             self._template = _without(context, integration.carried_variables(self._integrations))
@@ -84,6 +86,12 @@ class CallRunner:
             return self._call_context.run(self._step, self._call_in_session, value)
         return self._call_context.run(self._step, self._end, kind == ABORT)
 
+    def carried_by_batch(self, carried: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        return integration.combine(self._integrations, carried)
+
+    def note_error(self, error: object) -> None:
+        self.needs_rebuild |= isinstance(error, self._reset_on)
+
     def _surround(self, carried: tuple[Any, ...], waited: float) -> None:
         current_call.set(RunningCall(self._name, self._request, waited))
         if carried and len(carried) != len(self._integrations):
@@ -113,7 +121,7 @@ class CallRunner:
         except SystemExit:
             raise
         except BaseException as error:
-            self.needs_rebuild |= isinstance(error, self._reset_on)
+            self.note_error(error)
             return FAILURE, error
         finally:
             if self.is_pinned:
@@ -134,7 +142,7 @@ class CallRunner:
         except _Aborted as aborted:
             raise self._abort(InvokeError(*aborted.args)) from None
         except Exception as error:
-            self.needs_rebuild |= isinstance(error, self._reset_on)
+            self.note_error(error)
             if isinstance(error, InvokeError):
                 value = self._recover(error, None)
             else:

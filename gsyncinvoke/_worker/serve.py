@@ -51,6 +51,7 @@ class _Worker:
         config.log_file.install()
         config.log_file.adopt_root()
         self._lifecycle = DriverLifecycle(config, loaded, self._cells, self._alarm)
+        config.runtime.write_batching(config.number, config.slot, self._lifecycle.runner.batching)
         self._handler = CallHandler(self._alarm, self._counters, config.settings)
         self._listener = Listener(config.runtime, config.number, config.slot, control.fd)
         self._intake = Intake(self._table, config.slot, self._cells, self._listener)
@@ -101,8 +102,12 @@ class _Worker:
             os._exit(0)
         alarm.clear()
         ran = monotonic() - began
-        outcome: Outcome = "timeout" if alarm.timed_out else "error" if kind == FAILURE else "ok"
-        self._counters.end_call(outcome, ran)
+        if self._handler.batch_kinds:
+            self._counters.end_batch(
+                [_outcome(alarm, each) for each in self._handler.batch_kinds], ran
+            )
+        else:
+            self._counters.end_call(_outcome(alarm, kind), ran)
         self._counters.record_times(waited, ran)
         if self._tidy_at == math.inf:
             self._tidy_at = began + ran + _TIDY_INTERVAL
@@ -174,6 +179,10 @@ class _Worker:
         """In a process that the user's code has forked, which must never answer a caller."""
         self._is_fork = True
         self._listener.close()
+
+
+def _outcome(alarm: Alarm, kind: int) -> Outcome:
+    return "timeout" if alarm.timed_out else "error" if kind == FAILURE else "ok"
 
 
 def _trim_heap() -> None:

@@ -5,7 +5,7 @@ from tools import BRIEF
 from gsyncinvoke import InvokeTimeout
 
 DRIVER = """
-import time
+import os, time
 import sqlalchemy
 from gsyncinvoke import Driver
 from gsyncinvoke import SyncInvoker
@@ -16,6 +16,9 @@ class Database(Driver):
         engine = sqlalchemy.create_engine({url!r})
         args, kwargs = engine.dialect.create_connect_args(engine.url)
         self.db = engine.dialect.loaded_dbapi.connect(*args, **kwargs)
+
+    def connection(self):
+        return vars(self).setdefault("token", os.urandom(8))
 
     def query(self, sql, with_left=float("inf")):
         time.sleep(max(0, self.request.remaining() - with_left))

@@ -184,7 +184,7 @@ def test_a_call_whose_claim_was_taken_back_does_not_wait_behind_another(
     serve, sandbox, gate, background
 ):
     def has_sent():
-        return slots.stalled_claim(table, 0, 1.0) and not sandbox.pools()[0]["waiting"]
+        return slots.stalled_claim(table, 0, 1.0) and not sandbox.waiting()
 
     sync = serve(workers=1, kill_after=1000)
     table, worker = client_of(sync).table, sync.invoke().identity()["pid"]
