@@ -6,6 +6,7 @@ import re
 import shutil
 import statistics
 import subprocess
+from pathlib import Path
 from time import monotonic
 
 from results import OURS, ROUNDS
@@ -34,6 +35,23 @@ def calls(results):
             for name, server in servers.items():
                 (rate,) = server.get("/throughput", greenlets=50, seconds=1)
                 results.add("50 greenlets, calls/s", name, rate)
+            (rate,) = servers[OURS].get("/throughput", greenlets=50, seconds=1, batched=1)
+            results.add("50 greenlets, calls/s", f"{OURS}, batched", rate)
+            for name in (OURS, "gipc"):
+                results.add(
+                    "plus(1, 2), µs of CPU in all processes", name, _cpu_of_a_call(servers[name])
+                )
+
+
+def _cpu_of_a_call(server, times=5000):
+    def nanoseconds():
+        threads = [path for each in processes for path in Path(f"/proc/{each.pid}/task").iterdir()]
+        return sum(int((path / "schedstat").read_text().split()[0]) for path in threads)
+
+    processes = server.family()
+    before = nanoseconds()
+    server.get("/repeat", times=times)
+    return (nanoseconds() - before) / 1000 / times
 
 
 def flask(results):

@@ -51,11 +51,12 @@ def latency():
 @app.get("/throughput")
 def throughput():
     calls, end = 0, monotonic() + float(request.args["seconds"])
+    message = ("plus_each", (1, 2)) if "batched" in request.args else ("plus", 1, 2)
 
     def loop():
         nonlocal calls
         while monotonic() < end:
-            call("plus", 1, 2)
+            call(*message)
             calls += 1
 
     began = monotonic()
@@ -63,6 +64,13 @@ def throughput():
         [gevent.spawn(loop) for _ in range(int(request.args["greenlets"]))], raise_error=True
     )
     return [calls / (monotonic() - began)]
+
+
+@app.get("/repeat")
+def repeat():
+    for _ in range(int(request.args["times"])):
+        call("plus", 1, 2)
+    return [True]
 
 
 @app.get("/overload")

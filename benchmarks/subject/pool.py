@@ -3,13 +3,17 @@ import os
 
 import work
 
-from gsyncinvoke import Driver, SyncInvoker
+from gsyncinvoke import Driver, SyncInvoker, batched
 
 
 class Work(Driver):
     plus = staticmethod(work.plus)
     echo = staticmethod(work.echo)
     nap = staticmethod(work.nap)
+
+    @batched(max_size=32)
+    def plus_each(self, pairs):
+        return [work.plus(*pair) for pair in pairs]
 
     def hold_the_gil(self):
         libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)

@@ -88,9 +88,10 @@ class CallQueue:
             self._listen(call)
 
     def _admit(self, new: Sequence[Call], max_waiting: int | None, has_new_first: bool) -> None:
-        if has_new_first:
-            # Published before looking again, so that a worker freed just now sees it.
-            self._publish()
+        # Published before looking again, so that a worker freed just now sees it.
+        self._publish()
+        if not has_new_first and max_waiting is None:
+            return  # Whoever frees a slot tells this process, for the calls that came before.
         if max_waiting == 0:
             # Nobody ever waits, so the slow timer never runs.
             self._tick()
@@ -153,8 +154,7 @@ class CallQueue:
         table, calls, entry = self.table, self.calls, self.entry
         backlog = len(calls) > 1
         while slots.find_free(table) >= 0:
-            call = next(iter(calls), None)
-            self._publish()
+            call = self._publish()
             first = table.first_waiting()
             if first >= 0 and first != entry.index:
                 if call is None or table.oldest[first] < call.arrival - _TIE:
@@ -208,10 +208,12 @@ class CallQueue:
         for call in list(self.calls):
             self._refuse(call, make_error())
 
-    def _publish(self) -> None:
-        calls = self.calls
-        oldest = next(iter(calls)).arrival if calls else 0.0
-        slots.publish_waiting(self.table, self.entry.index, len(calls), oldest)
+    def _publish(self) -> Call | None:
+        """Returns the oldest waiting call."""
+        first = next(iter(self.calls), None)
+        oldest = 0.0 if first is None else first.arrival
+        slots.publish_waiting(self.table, self.entry.index, len(self.calls), oldest)
+        return first
 
     def _listen(self, call: Call) -> None:
         loop = call.waiter.loop

@@ -9,8 +9,8 @@ from .._protocol.channel import Channel
 from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
 from .._protocol.table import Table
 
-# A slot is free before its reply is read, so a process can have several exchanges open on it.
-_SPARES = 4
+# A slot is free before its reply is read, so a process can have many exchanges open on it.
+_SPARES = 16
 # The connections of all pools together are kept within this share of `ulimit -n`.
 _SHARE_OF_DESCRIPTORS = 0.3
 # A pool may keep this many whatever the other pools hold.

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from .._core import context, discovery, integration
 from .._core.driver import Driver
@@ -98,7 +98,7 @@ class SyncInvoker(Generic[D]):
 
     def invoke(self, timeout: float = 15.0) -> D:
         """A stand-in for the driver. Each call on it runs in a worker, within `timeout` seconds."""
-        return cast(D, Proxy((self._call, check_timeout(timeout))))
+        return Proxy((self._call, check_timeout(timeout)))  # type: ignore[return-value]
 
     def ainvoke(self, timeout: float = 15.0) -> Any:
         """``invoke`` for asyncio. Use ``await`` on each call, or ``async for`` on a generator."""

@@ -8,7 +8,9 @@ import enum
 import errno
 import mmap
 import os
+from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
+from functools import partial
 from typing import Any
 
 from .._core.errors import PoolUnavailable
@@ -118,6 +120,9 @@ class Table:
     exit_code: memoryview
     exit_started: memoryview
 
+    # The first idle slot from one number up to another, or -1.
+    find_idle: Callable[[int, int], int]
+
     _fd = -1
 
     def __init__(self, path: str, *, writable: bool = True, create: bool = False) -> None:
@@ -131,6 +136,7 @@ class Table:
         if os.fstat(self._fd).st_size == _SIZE:
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             self._map = mmap.mmap(self._fd, _SIZE, access=access)
+            self.find_idle = partial(self._map.find, _IDLE)
             whole: Any = memoryview(self._map)
             offset = 0
             for name, code, count in _COLUMNS:
@@ -159,10 +165,6 @@ class Table:
 
     def unlock(self, byte: int) -> None:
         lockf(self._fd, LOCK_UN, 1, byte)
-
-    def find_idle(self, start: int = 0, end: int = SLOTS) -> int:
-        """The first idle slot in that range, or -1."""
-        return self._map.find(_IDLE, start, end)
 
     def current_size(self) -> int:
         return max(self.size[0], self.grown[0])

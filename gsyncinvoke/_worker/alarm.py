@@ -81,7 +81,8 @@ class Alarm(Deadline):
         try:
             try:
                 self._inside = True
-                self.check()
+                if monotonic() >= self.at:
+                    self.check()
                 value = fn(*args)
             finally:
                 self._inside = False
@@ -93,7 +94,8 @@ class Alarm(Deadline):
         except BaseException:
             self.check()
             raise
-        self.check()
+        if monotonic() >= self.at:
+            self.check()
         return value
 
     def run_anyway(self, fn: Callable[..., Any], /, *args: Any) -> Any:

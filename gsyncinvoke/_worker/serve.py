@@ -127,10 +127,11 @@ class _Worker:
     def _find_reason_to_leave(self) -> str | None:
         settings, alarm = self._settings, self._alarm
         self._calls_left -= 1
-        if alarm.broke_an_import:
-            return "a timeout interrupted an import"
-        if alarm.was_interrupted and settings.after_timeout == "restart":
-            return "after_timeout is 'restart'"
+        if alarm.timed_out:
+            if alarm.broke_an_import:
+                return "a timeout interrupted an import"
+            if alarm.was_interrupted and settings.after_timeout == "restart":
+                return "after_timeout is 'restart'"
         if not self._calls_left:
             return "max_calls is reached"
         if settings.max_memory and self._memory.read() > settings.max_memory:
