@@ -8,11 +8,17 @@ import statistics
 import time
 from time import monotonic
 
-import psutil
 import sqlalchemy as sa
 from results import OURS
-from servers import family, running, scratch, wait_until
-from task_servers import chosen_databases, database_server, dispatcher, imported, wait_for_task
+from servers import running, scratch, wait_until
+from task_servers import (
+    chosen_databases,
+    cpu_seconds,
+    database_server,
+    dispatcher,
+    imported,
+    wait_for_task,
+)
 
 ROUNDS = 3
 JOBS = 1500
@@ -90,15 +96,6 @@ def jobs(results):
                         results.add(latency, f"{OURS}, beside batches", _median_ms(queue))
 
 
-def _cpu_seconds(pid):
-    """Of a process and all below it, those that have ended included."""
-    total = 0.0
-    for process in (psutil.Process(pid), *family(pid)):
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
-    return total
-
-
 def idle(results):
     with contextlib.ExitStack() as stack:
         pids = {}
@@ -108,10 +105,10 @@ def idle(results):
                 pids[database] = stack.enter_context(dispatcher("job_batch")).pid
                 _lone_job(queue)
         time.sleep(2)
-        before = {database: _cpu_seconds(pid) for database, pid in pids.items()}
+        before = {database: cpu_seconds(pid) for database, pid in pids.items()}
         time.sleep(IDLE_SECONDS)
         for database, pid in pids.items():
-            share = (_cpu_seconds(pid) - before[database]) / IDLE_SECONDS
+            share = (cpu_seconds(pid) - before[database]) / IDLE_SECONDS
             results.add("An idle queue with a job, % of a core", database, share * 100)
 
 
@@ -141,5 +138,5 @@ def _database_work(url, postmaster):
     return {
         "write transactions": writes,
         "bytes of log": float(log_bytes),
-        "µs of CPU": _cpu_seconds(postmaster) * 1e6,
+        "µs of CPU": cpu_seconds(postmaster) * 1e6,
     }

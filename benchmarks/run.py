@@ -9,11 +9,13 @@ import chart
 import growth
 import large_queue
 import quick_jobs
+import real_work
 from results import Results
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        real_work.real_work,
         *(calls.calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
         *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
@@ -26,7 +28,7 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"all, or some of: {', '.join(SECTIONS)}")
-    parser.add_argument("--chart", metavar="PNG", help="draw the section `calls` here")
+    parser.add_argument("--chart", metavar="PNG", help="draw the section `real_work` here")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -34,7 +36,7 @@ def main():
     for name in arguments.sections or SECTIONS:
         SECTIONS[name](results)
         printed = results.print_new(printed)
-        if name == "calls" and arguments.chart:
+        if name == "real_work" and arguments.chart:
             chart.draw(results.samples, arguments.chart)
 
 

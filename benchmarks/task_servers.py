@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from servers import SUBJECT, running, wait_until
+import psutil
+from servers import SUBJECT, family, running, wait_until
 
 ROOT = Path(__file__).parent.parent
 DATABASES = ("SQLite", "PostgreSQL", "MariaDB")
@@ -76,6 +77,15 @@ def dispatcher(module):
     ):
         wait_until(lambda: "dispatcher started" in Path(directory, "log").read_text(), patience=60)
         yield process
+
+
+def cpu_seconds(pid):
+    """Of a process and all below it, those that have ended included."""
+    total = 0.0
+    for process in (psutil.Process(pid), *family(pid)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def wait_for_task(tasks, task_id, interval=0.05, on_look=lambda: None):
