@@ -89,6 +89,8 @@ def workers():
 @app.post("/campaigns")
 def start_campaign():
     """Submits the coupon campaign. Takes coupon=7 and days=30, as JSON or a form."""
+    if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        abort(403, "A page of another site may not start a campaign.")
     given = request.get_json() if request.is_json else request.values
     params = {
         "coupon": number(given, "coupon", 7, 1, 9999),

@@ -23,6 +23,7 @@ LONGEST_LABEL = 255
 _DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MILLISECOND = timedelta(milliseconds=1)
+_FIRST_STAMP, _LAST_STAMP = -62135596800000, 253402300799999
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 _TYPED = "+"
 
@@ -203,4 +204,5 @@ def to_milliseconds(run_at: object) -> int:
 
 
 def from_milliseconds(stamp: int) -> datetime:
-    return _EPOCH + stamp * _MILLISECOND
+    """A time in another zone, or after a long wait, may lie outside what UTC can hold."""
+    return _EPOCH + min(max(stamp, _FIRST_STAMP), _LAST_STAMP) * _MILLISECOND

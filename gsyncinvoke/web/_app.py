@@ -119,10 +119,13 @@ class Dashboard:
     def _answer(self, request: Request, can_write: bool) -> Response:
         urls = _URLS.bind("", quote(request.script_root) or "/")
         visit = Visit(request, urls, self._sections, can_write)
+        back = visit.url("overview")
         try:
             name, arguments = urls.match(request.path, request.method)
             if name not in self._views:
                 raise NotFound
+            if name in ("confirm", "change"):
+                back = visit.url("task", task_id=arguments["task_id"])
             if request.method == "POST" or name == "confirm":
                 if not can_write:
                     raise Forbidden("You may look, but not change anything.")
@@ -131,9 +134,7 @@ class Dashboard:
             return self._views[name](visit, **arguments)
         except HTTPException as error:
             is_outage = error.code == 503 and request.method != "POST"
-            response = visit.page(
-                "error", refresh=2 if is_outage else None, error=error, back=visit.url("overview")
-            )
+            response = visit.page("error", refresh=2 if is_outage else None, error=error, back=back)
             response.status_code = error.code or 500
             if isinstance(error, MethodNotAllowed):
                 response.allow.update(error.valid_methods or ())

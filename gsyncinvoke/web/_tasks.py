@@ -23,6 +23,7 @@ from ._visit import Visit
 
 T = TypeVar("T")
 
+_UNCERTAIN = "The change may or may not have been made. Check before you repeat it. "
 _PAGE = 25
 _RECENT = 8
 _SLOW_STATS = 0.2
@@ -123,7 +124,7 @@ class TaskPages:
         """The recent rate if this process has seen the task move, and else its average."""
         task = report.task
         ended = task.success + task.fail
-        if task.status == TaskStatus.RUNNING:
+        if task.status == TaskStatus.RUNNING and not report.waits_for:
             if rate := self._throughput(task.id).measure(ended):
                 return rate
         elif task.ended_at is None:
@@ -146,14 +147,14 @@ class TaskPages:
 
     def change(self, visit: Visit, task_id: int, verb: str) -> Response:
         queue = self._admin.queue
-        with _database_errors():
-            status = queue.get(task_id).status
+        with _database_errors(_UNCERTAIN):
+            before = queue.get(task_id)
             if verb.startswith("retry"):
                 try:
                     count = queue.retry(task_id, in_doubt=verb == "retry-in-doubt")
                 except ConfigError as error:
                     raise Conflict(str(error)) from None
-                if not count and status == TaskStatus.DONE:
+                if not count and queue.get(task_id) == before:
                     raise Conflict(f"Task {task_id} has no failed item that is safe to retry.")
             elif not getattr(queue, verb)(task_id):
                 raise Conflict(f"Cannot {verb} task {task_id}: it is {queue.get(task_id).status}.")
@@ -166,7 +167,7 @@ class TaskPages:
     def run_schedule(self, visit: Visit) -> Response:
         if (name := visit.request.form.get("name", "")) not in self._admin.config.schedules:
             raise NotFound("There is no such schedule.")
-        with _database_errors():
+        with _database_errors(_UNCERTAIN):
             task_id, is_new = self._admin.run_schedule(name)
         return visit.redirect(
             "task", task_id=task_id, notice="submitted" if is_new else "unfinished"
@@ -192,13 +193,13 @@ class TaskPages:
 
 
 @contextlib.contextmanager
-def _database_errors() -> Iterator[None]:
+def _database_errors(first: str = "") -> Iterator[None]:
     try:
         yield
     except TaskNotFound:
         raise NotFound("There is no such task. It may have been pruned.") from None
     except OUTAGES as error:
-        raise ServiceUnavailable(f"The tasks' database failed: {describe(error)}") from None
+        raise ServiceUnavailable(f"{first}The tasks' database failed: {describe(error)}") from None
 
 
 def _verbs(report: TaskReport) -> set[str]:
@@ -207,8 +208,10 @@ def _verbs(report: TaskReport) -> set[str]:
     verbs = {verb for verb, (sources, _) in CHANGES.items() if task.status in sources}
     if "retry" in verbs and report.may_have_in_doubt:
         verbs.add("retry-in-doubt")
-    if task.status == TaskStatus.DONE and not report.may_have_certain:
-        verbs.remove("retry")
+    # A failed task also goes on with the items that it had not reached.
+    has_rest = task.status == TaskStatus.FAILED and not 0 < task.total == task.success + task.fail
+    if not (has_rest or report.may_have_certain):
+        verbs.discard("retry")
     return verbs
 
 

@@ -208,6 +208,7 @@ def test_steering_a_task(shop):
     shop.dispatcher()
     shop.wait_for(task_id)
     page = words(client.get("/tasks/1"))
+    assert "Count #1 done, with failures" in page
     assert "Items 4 Succeeded 2 Failed 2" in page
     assert "1 do() returned False no" in page
     assert page.endswith("may have had its effect")
@@ -222,6 +223,18 @@ def test_steering_a_task(shop):
     assert "with the items in doubt" in words(post(client, "/tasks/1/retry-in-doubt"))
     shop.wait_for(task_id)
     assert shop.runs(task_id) == {0: 1, 1: 2, 2: 2, 3: 1}
+
+
+def test_a_job_in_doubt_is_offered_no_plain_retry(make_shop, sandbox):
+    shop = make_shop()
+    sandbox.write("dying.py", "from jobs import *\n@tasks.job\ndef die():\n    os._exit(1)")
+    task_id = int(shop.cli("-A", "dying", "submit", "die").stdout)
+    assert "not done, but failed" in shop.cli("-A", "dying", "run", task_id).stderr
+    client = visitor(shop.tasks)
+    assert re.findall('id="(retry[^"]*)"', client.get("/tasks/1").text) == ["retry-in-doubt"]
+    assert "safe to retry" in words(post(client, "/tasks/1/retry"), 409)
+    assert "Retry started" in words(post(client, "/tasks/1/retry-in-doubt"))
+    assert shop.tasks.get(task_id).status == "pending"
 
 
 def test_running_a_schedule_now(shop):
@@ -244,7 +257,8 @@ def test_users_text_stays_text(shop):
     for path in ("/", "/tasks", "/tasks/1", f"/tasks?name={quote(HOSTILE)}&owner={quote(HOSTILE)}"):
         response = client.get(path)
         assert "<img src=x" not in response.text
-        assert HOSTILE in html.unescape(response.text)
+        assert HOSTILE[:30] in html.unescape(response.text)
+    assert html.unescape(client.get("/tasks/1").text).count(HOSTILE) == 4
     assert "x" * 900 + "…" in words(client.get("/tasks/1"))
 
 
@@ -282,6 +296,9 @@ def test_pools_show_while_the_database_is_down(serve, sandbox):
     assert "secret" not in overview
     assert "echo" in words(client.get("/pools?name=Kit"))
     assert "This page keeps trying" in words(client.get("/tasks"), 503)
+    response = post(client, "/tasks/7/pause")
+    assert "may or may not have been made" in words(response, 503)
+    assert 'href="/tasks/7">Go back' in response.text
 
 
 def test_a_silent_database_holds_no_page_up(make_shop, monkeypatch):

@@ -74,7 +74,7 @@ def test_a_task_is_followed_and_steered_by_keyboard(browser, make_shop, start, g
 
     # The form is from before the restart.
     browser.focused().send_keys(Keys.ENTER)
-    browser.see("#notice", "Paused.")
+    browser.see("#heading .pill", "paused")
     browser.driver.refresh()
     assert (browser.text("#notice"), browser.text("#heading .pill")) == ("", "paused")
     tab_to("Cancel…").send_keys(Keys.ENTER)

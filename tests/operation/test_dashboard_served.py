@@ -53,6 +53,7 @@ task_id = tasks.submit("SendCoupon")
 assert 'action="/ops/tasks/1/pause"' in client.get("/ops/tasks/1").text
 assert client.get("/ops/static/live.js").mimetype == "text/javascript"
 assert client.get("/ops/tasks/1/failures.csv").text.endswith("in_doubt\\r\\n")
+assert client.get("/ops/tasks/€").status_code == 404
 form = {"csrf": client.get_cookie("gsyncinvoke_csrf").value}
 assert "Paused." in client.post("/ops/tasks/1/pause", data=form, follow_redirects=True).text
 assert tasks.get(task_id).status == "paused"

@@ -150,7 +150,7 @@ def test_its_campaign_survives_a_reload_a_cut_and_a_restart(browser, sandbox, sh
 
     wait_until(can_send)
     browser.find("#campaign").click()
-    assert "299 users have this coupon already" in browser.driver.switch_to.alert.text
+    assert "gets a second one" in browser.driver.switch_to.alert.text
     browser.driver.switch_to.alert.dismiss()
     # A tab that has not seen the first campaign cannot start a second.
     assert Site(port).get("/campaigns", "POST", seen=0).status == 409

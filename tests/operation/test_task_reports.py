@@ -3,16 +3,18 @@
 import json
 import re
 from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
 from databases import make_engine
-from harness import ROOT, wait_until
+from harness import CLI, ROOT, wait_until
 from prometheus_client import CollectorRegistry
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.metrics import TaskCollector
 from gsyncinvoke.tasks import TaskQueue
+from gsyncinvoke.tasks._db import schema
 
 NEWER = """
 from jobs import Count, tasks
@@ -107,10 +109,36 @@ def test_show_says_what_a_task_waits_for(make_shop, url, sandbox, gate, cli):
     gate.wait_for()
     assert waits_for(first) is None
     assert waits_for(second) == f"the lock 'a', which task {first} has"
+    shop.sql(f"UPDATE gsyncinvoke_tasks SET modified_at = 0 WHERE id = {second}")
+    assert shop.tasks.stats().oldest_pending_seconds < 3600
     assert waits_for(later) == "its start time, 2999-01-31 09:00:00 UTC"
     assert waits_for(unknown) == "a dispatcher that has Unknown, because no running one has it"
     assert "has version 3 of Pair" in waits_for(newer)
+    watch = sandbox.start(*CLI, "tasks", "watch", later)
+    watch.wait_for_output("waiting for its start time")
     assert "waits_for    a free process\n" in cli("show", shop.submit())
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_a_task_whose_lease_has_run_out_is_said_to_be_silent(make_shop, sandbox, gate, cli, spread):
+    shop = make_shop()
+    source = f"from jobs import *\ntasks.register(spread={spread})(type('Wide', (Count,), {{}}))"
+    sandbox.write("wide.py", source)
+    sandbox.env["GSYNCINVOKE_APP"] = "wide"
+    shop.cli("submit", "Wide", "--params", '{"n": 5000, "wait": [0]}')
+    dispatcher = shop.dispatcher()
+    gate.wait_for()
+    assert "silent" not in cli("show", 1)
+    # Only this process sees the later time, so nobody takes the task over.
+    with mock.patch.dict(schema._CLOCKS, sqlite=str(2**50)):
+        assert "its process is silent" in cli("show", 1)
+    gate.open()
+    assert dispatcher.stop() == 0
+
+
+def test_a_time_past_the_calendar_can_be_shown(cli):
+    cli("submit", "Count", "--run-at", "9999-12-31 23:59-10:00")
+    assert "its start time, 9999-12-31 23:59:59 UTC" in cli("show", 1)
 
 
 def test_jobs_and_schedules_on_the_command_line(make_shop, sandbox):

@@ -114,10 +114,11 @@ def test_a_name_that_two_tasks_share_must_be_exact():
 
 def test_single_parameters_are_added_to_the_others(cli):
     pairs = ("n=1", "zip=01234", "url=a=b", "dry=false", "ids=[1,2]", 'id="7"', "to = Nan", "x=NaN")
+    pairs += ("price=9.90", "step=1e-3", f"big={2**70}")
     cli("submit", "count", "--params", '{"a": 1}', *(f"--param={pair}" for pair in pairs))
     assert listed(cli, field="params") == [
         {"a": 1, "n": 1, "zip": "01234", "url": "a=b", "dry": False, "ids": [1, 2], "id": "7"}
-        | {"to": "Nan", "x": "NaN"}
+        | {"to": "Nan", "x": "NaN", "price": 9.9, "step": 0.001, "big": 2**70}
     ]
 
 
@@ -135,6 +136,9 @@ def test_parameters_from_a_file_or_standard_input(cli, sandbox, encoding):
     [
         (("--param", "n"), "is not NAME=VALUE"),
         (("--param", "dry=False"), "Write dry=false"),
+        (("--param", "sha=1234e56"), "would be 1.234e+59"),
+        (("--param", "d=0.1234567890123456789"), "would be 0.12345678901234568"),
+        (("--param", "big=1.0e999"), "would be inf"),
         (("--param", "ids=[1,2"), "'ids' is not JSON"),
         (("--param", "n=1", "--param", "n=2"), "'n' is given more than once"),
         (("--param", "n=1", "--params", '{"n": 2}'), "'n' is given more than once"),

@@ -114,7 +114,7 @@ async function readCampaign() {
 $("campaign").addEventListener("click", async () => {
   if (!isEnabled($("campaign"))) return;
   const seen = campaign;
-  if (seen && !confirm(`${seen.success} users have this coupon already. Send them a second one?`)) return;
+  if (seen && !confirm("This coupon has been sent before. Every user who has it gets a second one. Send it again?")) return;
   isSending = true;
   enable($("campaign"), false);
   const { ok, status, body } = await ask(`campaigns?seen=${seen?.id ?? 0}`, { method: "POST" });

@@ -32,6 +32,10 @@ def test_a_campaign_is_submitted(client):
     assert submit.call_args.args == (SendCoupon, {"coupon": 9, "days": 30})
 
 
+def test_another_site_cannot_start_a_campaign(client):
+    assert client.post("/campaigns", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+
+
 def test_a_crashed_worker_is_502(client, users):
     with mock.patch.object(Users, "find_user", side_effect=gsyncinvoke.WorkerLost("It died.")):
         response = client.get("/users/3")

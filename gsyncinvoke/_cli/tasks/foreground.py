@@ -23,6 +23,7 @@ from .queues import Application
 
 if TYPE_CHECKING:
     from ...tasks import TaskInfo
+    from ...tasks._stats import TaskReport
 
 _WATCH_INTERVAL = 0.2
 _DRAINING = "Letting the running items finish. Ctrl-C stops them."
@@ -39,11 +40,9 @@ def watch(app: Application, task_id: int) -> None:
 
     Exits with 1 if it has failed or was cancelled.
     """
-    info = app.queue.get(task_id)
-    with show_progress(_title(info)) as show:
-        while _show(show, info).ended_at is None:
+    with show_progress(_title(app.queue.get(task_id))) as show:
+        while (info := _show(show, app.admin.report(task_id))).ended_at is None:
             time.sleep(_WATCH_INTERVAL)
-            info = app.queue.get(task_id)
     _fail_unless_done(info)
 
 
@@ -72,7 +71,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
         try:
             if progress := runner.progress:
-                show("running", progress.total, progress.success, progress.fail)
+                show("running", progress.total, progress.success, progress.fail, None)
         except (OSError, SystemExit):
             # The terminal or the pipe has closed. The running items may still finish.
             runner.drain()
@@ -89,7 +88,7 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
         signal.signal(signal.SIGTSTP, lambda *_: suspended.append(True))
         show = stack.enter_context(show_progress(title))
         runner.run()
-        info = _show(show, queue.get(task_id))
+        info = _show(show, app.admin.report(task_id))
     _fail_unless_done(info)
 
 
@@ -147,8 +146,9 @@ def _title(info: "TaskInfo") -> str:
     return f"{printable(info.name)} {info.id}"
 
 
-def _show(show: Show, info: "TaskInfo") -> "TaskInfo":
-    show(info.status.value, info.total, info.success, info.fail)
+def _show(show: Show, report: "TaskReport") -> "TaskInfo":
+    info = report.task
+    show(info.status.value, info.total, info.success, info.fail, report.waits_for)
     return info
 
 

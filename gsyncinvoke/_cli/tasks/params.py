@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections import Counter
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -42,10 +44,24 @@ def read_param(text: str) -> tuple[str, Any]:
             f"{text!r} is ambiguous. Write {printable(name)}={literal} for JSON's {literal}, or "
             f"""{printable(name)}='"{word}"' for the text."""
         )
+    if not _survives_as_float(word):
+        raise click.BadParameter(
+            f"{text!r} is ambiguous: as a number it would be {float(word)}. Write that for the "
+            f"""number, or {printable(name)}='"{word}"' for the text."""
+        )
     try:
         return name, value if word in ("NaN", "Infinity", "-Infinity") else json.loads(value)
     except ValueError:
         return name, value
+
+
+def _survives_as_float(word: str) -> bool:
+    """False for a number that would lose digits, and for one such as 12e34, which may be a hash."""
+    if not re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?", word):
+        return True
+    if re.fullmatch(r"[0-9]+[eE][0-9]+|.*[eE][+-]?[0-9]{4,}", word):
+        return False
+    return word.lstrip("-").isdecimal() or Decimal(word) == Decimal(repr(float(word)))
 
 
 def combine(params: Any, pairs: list[tuple[str, Any]]) -> Any:

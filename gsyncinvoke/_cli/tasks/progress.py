@@ -6,11 +6,12 @@ from time import monotonic
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..._core.text import printable
 from ..._core.throughput import Throughput
 from ..output import duration, make_console
 
-# Status, total, succeeded, failed.
-Show = Callable[[str, int, int, int], None]
+# Status, total, succeeded, failed, and what the task waits for.
+Show = Callable[[str, int, int, int, str | None], None]
 
 _LINE_INTERVAL = 1.0
 
@@ -21,11 +22,13 @@ class _ProgressText:
     def __init__(self) -> None:
         self._throughput = Throughput()
 
-    def describe(self, status: str, total: int, success: int, fail: int) -> str:
+    def describe(
+        self, status: str, total: int, success: int, fail: int, waits_for: str | None
+    ) -> str:
         ended = success + fail
         text = f"{status}  {ended}/{total}  {success} succeeded  {fail} failed"
-        if status == "pending":
-            return f"{text}  waiting for a dispatcher"
+        if waits_for:
+            return f"{text}  waiting for {printable(waits_for)}"
         if not total:
             return f"{status}  listing its items" if status == "running" else text
         if (rate := self._throughput.measure(ended)) is None:
@@ -40,14 +43,14 @@ class _ProgressText:
 def show_progress(title: str) -> Iterator[Show]:
     console, progress_text = make_console(), _ProgressText()
     if not console.is_terminal:
-        last: tuple[float, str, int] = (0.0, "", 0)
+        last: tuple[float, object, int] = (0.0, None, 0)
 
-        def line(status: str, total: int, success: int, fail: int) -> None:
+        def line(status: str, total: int, success: int, fail: int, waits_for: str | None) -> None:
             nonlocal last
-            text = progress_text.describe(status, total, success, fail)
+            text = progress_text.describe(status, total, success, fail, waits_for)
             has_moved = success + fail != last[2] and monotonic() - last[0] >= _LINE_INTERVAL
-            if status != last[1] or has_moved:
-                last = (monotonic(), status, success + fail)
+            if (status, waits_for) != last[1] or has_moved:
+                last = (monotonic(), (status, waits_for), success + fail)
                 console.print(f"{title}  {text}")
 
         yield line
@@ -60,8 +63,8 @@ def show_progress(title: str) -> Iterator[Show]:
     with Progress(*columns, console=console, auto_refresh=False) as progress:
         bar = progress.add_task(title, total=None, text="")
 
-        def draw(status: str, total: int, success: int, fail: int) -> None:
-            text = progress_text.describe(status, total, success, fail)
+        def draw(status: str, total: int, success: int, fail: int, waits_for: str | None) -> None:
+            text = progress_text.describe(status, total, success, fail, waits_for)
             progress.update(
                 bar, total=total or None, completed=success + fail, text=text, refresh=True
             )

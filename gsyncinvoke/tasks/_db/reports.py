@@ -35,6 +35,8 @@ def totals(connection: sa.Connection) -> tuple[TaskStats, dict[str, int]]:
     kept, total = schema.totals.c, sa.func.sum
     # A task is due from its last change of status, or from the end of a wait that it asked for.
     due = _later(tasks.c.modified_at, _later(tasks.c.run_at, tasks.c.wake_at))
+    # One that queues behind its lock is not due yet.
+    due = sa.case((tasks.c.stage == Stage.BLOCKED.value, Now()), else_=due)
     # One statement, so that a task is counted once while it moves into the totals.
     query = sa.union_all(
         sa.select(
@@ -126,8 +128,9 @@ def waits_for(connection: sa.Connection, task_id: int) -> str | None:
     if row.wake_at > row.now and row.wait_reason:
         return f"{_time(row.wake_at)}, because {row.wait_reason}"
     if row.status == TaskStatus.RUNNING:
-        is_silent = row.holder is not None and row.lease_until < row.now
-        return "a dispatcher to take it over, because its process is silent" if is_silent else None
+        if row.held and not _has_live_holder(connection, row):
+            return "a dispatcher to take it over, because its process is silent"
+        return None
     if row.stage == Stage.BLOCKED:
         other = connection.scalar(sa.select(tasks.c.id).where(tasks.c.open_lock == row.lock_name))
         return f"the lock {row.lock_name!r}" + (f", which task {other} has" if other else "")
@@ -141,6 +144,14 @@ def waits_for(connection: sa.Connection, task_id: int) -> str | None:
             f"have at most version {max(versions)}"
         )
     return "a free job worker" if row.is_job else "a free process"
+
+
+def _has_live_holder(connection: sa.Connection, row: Any) -> bool:
+    if row.holder is not None:
+        return bool(row.lease_until >= row.now)
+    shares = schema.shares.c
+    live = sa.select(shares.id).where(shares.task_id == row.id, shares.lease_until >= row.now)
+    return connection.execute(live.limit(1)).first() is not None
 
 
 def _time(stamp: int) -> str:

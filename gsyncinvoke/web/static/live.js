@@ -3,6 +3,7 @@
 import { drawCharts } from "./charts.js";
 
 const REQUEST_TIMEOUT = 5000;
+const NOTICE_TIME = 8000;
 const main = document.querySelector("main");
 const toggle = document.getElementById("live");
 const banner = document.getElementById("stale");
@@ -46,6 +47,8 @@ async function refresh() {
   } catch {
     return "The server does not answer.";
   }
+  const isPlainText = response.headers.get("Content-Type")?.startsWith("text/plain");
+  if (response.status === 403 && isPlainText) return page.body.textContent.trim().slice(0, 200);
   const fresh = page.querySelector("main[data-refresh]");
   if (response.type === "opaqueredirect") return "You may have been signed out. Reload the page.";
   if (!response.ok || !fresh) {
@@ -74,6 +77,7 @@ function showState() {
 const url = new URL(location.href);
 for (const name of ["token", "notice"]) url.searchParams.delete(name);
 history.replaceState(null, "", url);
+setTimeout(() => document.getElementById("notice").replaceChildren(), NOTICE_TIME);
 
 if (main.dataset.refresh) {
   toggle.hidden = false;
