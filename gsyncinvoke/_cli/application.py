@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from .._core import context, frameworks
 from .._core.discovery import check_modules
 from .._supervisor.spec import Spec
 
@@ -33,7 +34,8 @@ def make_spec(apps: tuple[str, ...], **settings: Any) -> Spec:
             "gsyncinvoke tasks -A drivers list. Or set GSYNCINVOKE_APP."
         )
     sys.path.insert(0, os.getcwd())
-    return Spec(check_modules(tuple(map(_as_module, apps))), **settings)
+    context.application = frameworks.find_factory(apps)
+    return Spec(check_modules(tuple(map(_as_module, apps))), context.application, **settings)
 
 
 def _as_module(app: str) -> str:

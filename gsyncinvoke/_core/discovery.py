@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from . import frameworks
 from .errors import ConfigError
 from .integration import Integration
 from .settings import Settings
@@ -45,14 +47,34 @@ def announce(definition: Definition) -> None:
 def discover(
     modules: Iterable[str], on_found: Callable[[Definition], None] = lambda _: None
 ) -> list[Definition]:
-    found: list[Definition] = []
-    _listeners.extend((found.append, on_found))
+    """Import `modules`, and the rest of the application if `frameworks` finds that it must."""
+    # Each with the name of the module that made it.
+    found: list[tuple[Definition, str | None]] = []
+    _listeners.extend((lambda each: found.append((each, _importing_module())), on_found))
     try:
+        frameworks.before_import(modules := list(modules))
         for module in modules:
+            try:
+                _import(module)
+                continue
+            except Exception as error:
+                if not frameworks.needs_django(error):
+                    raise
+            # A module that failed will run again, and make its pools again.
+            found[:] = [each for each in found if each[1] in sys.modules]
+            frameworks.set_up_django()
             _import(module)
+        frameworks.import_rest(has_found=bool(found))
     finally:
         del _listeners[-2:]
-    return found
+    return [definition for definition, _ in found]
+
+
+def _importing_module() -> str | None:
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__")
 
 
 def _import(module: str) -> None:

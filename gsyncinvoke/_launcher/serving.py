@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from .._core import context
+from .._core import context, frameworks
 from .._core.discovery import check_modules
 from .._core.errors import ConfigError
 
@@ -35,7 +35,9 @@ def serving(
     if not modules:
         raise ConfigError("Name the modules that make the pools: serving('drivers').")
     _check_env({} if env is None else env)
-    with serve(Spec(check_modules(modules), run_tasks=run_tasks), temp_dir, env=env):
+    spec = Spec(check_modules(modules), frameworks.find_factory(modules), run_tasks=run_tasks)
+    env = {**frameworks.environment_for_tests(env or {}), **(env or {})}
+    with serve(spec, temp_dir, env=env):
         yield
 
 

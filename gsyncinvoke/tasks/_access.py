@@ -30,12 +30,15 @@ os.register_at_fork(after_in_child=_pools.clear)
 class Access:
     """Runs a queue's database work in this thread, or in another if this one has a hub."""
 
-    def __init__(self, config: QueueConfig) -> None:
+    def __init__(self, config: QueueConfig, check: Callable[[], None] = lambda: None) -> None:
+        """`check` may refuse each use of the database."""
+        self._check = check
         self._config = config
         # By thread where gevent may have patched the locks and sockets; else one for all, at 0.
         self._stores: dict[int, Store] = {}
 
     def run(self, purpose: Purpose, work: "Callable[[Store], T]") -> T:
+        self._check()
         if (hub := native.current_hub()) is None:
             return work(self._store(0))
         return _off_hub(hub, purpose, lambda: work(self._store(native.get_ident())))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from .._core import discovery, integration
@@ -62,13 +63,19 @@ class TaskQueue:
         lease = min(lease, _LONGEST_LEASE)
         self._config = QueueConfig(url, os.getcwd(), processes, lease, job_workers, schema)
         self._registry = Registry(self._config, integrations)
-        self._access = Access(self._config)
+        check = partial(integration.check_queue, self._registry.integrations, url)
+        self._access = Access(self._config, check)
+
+        def configure() -> dict[str, Any]:
+            check()
+            return asdict(self._config)
+
         discovery.announce(
             discovery.ServiceDefinition(
                 name="dispatcher",
                 identity=self._config.identity,
                 entry="gsyncinvoke.tasks._run.dispatcher:dispatch",
-                configure=lambda: asdict(self._config),
+                configure=configure,
                 source=self,
             )
         )

@@ -11,6 +11,7 @@ from time import monotonic
 import click
 
 from ..._core.context import RUNTIME_VARIABLE
+from ..._core.frameworks import environment_of_command
 from ..._launcher.serving import serve
 from ..application import app_option, make_spec
 
@@ -41,7 +42,7 @@ def run(
     if shutil.which(command[0]) is None:
         click.echo(f"Error: There is no program {command[0]!r} to run. Check PATH.", err=True)
         raise SystemExit(127)
-    with serve(spec, temp_dir) as generations:
+    with serve(spec, temp_dir, env=environment_of_command(command)) as generations:
         assert generations.current is not None
         directory = generations.current.runtime.path
         interrupted_at = -math.inf

@@ -37,17 +37,20 @@ class TaskDriver(Driver):
         # In this order, so that a subclass's own __init__ sees the parameters.
         self._task = kind.__new__(kind)
         Task.__init__(self._task, parse_json(task["params"]), owner=task["owner"], id=task["id"])
-        kind.__init__(self._task)
+        with integration.around_hooks(self._integrations):
+            kind.__init__(self._task)
 
     def on_worker_start(self, worker: Worker) -> None:
         try:
-            self._task.on_worker_start(worker)
+            with integration.around_hooks(self._integrations):
+                self._task.on_worker_start(worker)
         except SlowDown as error:
             self._slow_start = ItemError.of(error)._replace(is_from_start=True)
 
     def on_worker_stop(self) -> None:
         if self._slow_start is None:
-            self._task.on_worker_stop()
+            with integration.around_hooks(self._integrations):
+                self._task.on_worker_stop()
 
     def items(self, limit: int) -> Iterator[list[str] | ItemError]:
         """Lists of items as JSON, and then an error if there is one."""

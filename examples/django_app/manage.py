@@ -1,0 +1,16 @@
+"""A shop whose queries run in a pool, and whose price rises run as durable tasks.
+
+python manage.py migrate
+python manage.py restock tea coffee
+gunicorn -k gevent -c python:gsyncinvoke.conf mysite.wsgi
+python manage.py test
+"""
+
+import os
+import sys
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mysite.settings")
+    execute_from_command_line(sys.argv)

@@ -1,0 +1,1 @@
+"""One module for each name that ``integrations=[...]`` takes, and what those modules share."""

@@ -1,0 +1,111 @@
+"""``"django"``: a call is to Django what a request is."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import tzinfo
+from typing import Any
+
+from django import db
+from django.conf import settings
+from django.core.cache import caches
+from django.db.backends.signals import connection_created
+from django.utils import timezone, translation
+
+from .._core.errors import InvokeTimeout
+from .._core.integration import LibraryIntegration
+from . import django_project, django_tests, queues
+from .cancelling import Watcher
+
+# The language, the time zone, and in a test run the names of the caller's databases.
+Carried = tuple[str | None, tzinfo, dict[str, str] | None]
+
+_watcher = Watcher()
+
+
+class DjangoIntegration(LibraryIntegration):
+    """Sets Django up, carries the language and time zone, and looks after the connections."""
+
+    _is_inline = False
+
+    def prepare(self, *, inline: bool) -> None:
+        self._is_inline = inline
+        django_project.set_up()
+        if not inline:
+            connection_created.connect(_on_connected)
+            # They live in the context. Made here, they last from call to call.
+            caches.all()
+
+    def capture(self) -> Carried | None:
+        if not settings.configured:
+            return None
+        names = django_tests.database_names()
+        return translation.get_language(), timezone.get_current_timezone(), names
+
+    @contextlib.contextmanager
+    def around(self, value: Carried | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if value is not None:
+                language, zone, names = value
+                if names is not None and not self._is_inline:
+                    django_tests.check_worker(names)
+                stack.enter_context(translation.override(language))
+                stack.enter_context(timezone.override(zone))
+            # Under `inline` the connections are the test's, and TestCase's transaction is on them.
+            if not self._is_inline:
+                stack.enter_context(_managing_connections())
+            yield
+
+    def check_queue(self, url: str) -> None:
+        if django_tests.is_test_run():
+            queues.check_is_for_tests(url)
+
+
+create = DjangoIntegration
+
+
+@contextlib.contextmanager
+def _managing_connections() -> Iterator[None]:
+    db.reset_queries()
+    db.close_old_connections()
+    has_timed_out = False
+    try:
+        with _watcher.watching():
+            for wrapper in db.connections.all(initialized_only=True):
+                if wrapper.connection is not None:
+                    _watch(wrapper)
+            yield
+    except BaseException as error:
+        has_timed_out = isinstance(error, InvokeTimeout) or not isinstance(error, Exception)
+        raise
+    finally:
+        _tidy_connections(has_timed_out)
+
+
+def _tidy_connections(has_timed_out: bool) -> None:
+    wrappers = db.connections.all(initialized_only=True)
+    # A restart that broke one has broken the others on that server. Each would fail a call.
+    has_failed = any(each.errors_occurred for each in wrappers if each.connection is not None)
+    for wrapper in wrappers:
+        wrapper.errors_occurred |= has_failed
+        if has_timed_out or wrapper.in_atomic_block:
+            # Closed inside an atomic block that nobody will leave, it would never be opened again.
+            wrapper.in_atomic_block = wrapper.closed_in_transaction = False
+            wrapper.close()
+        wrapper.close_if_unusable_or_obsolete()
+
+
+def _on_connected(connection: Any, **_: object) -> None:
+    _watch(connection)
+
+
+def _watch(wrapper: Any) -> None:
+    def connect() -> contextlib.AbstractContextManager[Any]:
+        return contextlib.closing(wrapper.get_new_connection(wrapper.get_connection_params()))
+
+    # Django has no signal for this. A cancel must not meet a connection that is being freed.
+    def close() -> None:
+        _watcher.release(wrapper.connection)
+        type(wrapper).close(wrapper)
+
+    wrapper.close = close
+    _watcher.watch(wrapper.connection, connect)

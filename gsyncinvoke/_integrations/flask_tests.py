@@ -1,0 +1,59 @@
+"""Keeping the workers of a Flask test off the real database.
+
+A worker builds an application of its own, so it never sees what a test has passed to the factory.
+"""
+
+import json
+import os
+import zlib
+
+from flask import Flask
+
+from .._core.errors import ConfigError
+from . import flask_app
+
+# For each application under test: its folder and name, and the checksum of its databases.
+_VARIABLE = "GSYNCINVOKE_FLASK_TESTS"
+_KEYS = ("SQLALCHEMY_DATABASE_URI", "SQLALCHEMY_BINDS", "DATABASE", "DATABASE_URL", "DATABASE_URI")
+
+
+def checksum(app: Flask) -> int | None:
+    """Of the settings that name its databases, which hold passwords. None if it has none."""
+    values = [str(value) for key in _KEYS if (value := app.config.get(key))]
+    return zlib.crc32(ascii(values).encode()) if values else None
+
+
+def is_test_run() -> bool:
+    app = flask_app.current()
+    return _VARIABLE in os.environ or (app is not None and bool(app.testing))
+
+
+def environment() -> dict[str, str]:
+    tested = [[_identify(app), checksum(app)] for app in flask_app.in_memory() if app.testing]
+    return {_VARIABLE: json.dumps(tested)} if tested else {}
+
+
+def check_at_start(app: Flask) -> None:
+    """For tasks, hooks and calls that are made outside an application context."""
+    tested = json.loads(os.environ.get(_VARIABLE, "[]"))
+    theirs = [databases for name, databases in tested if name == _identify(app)]
+    if theirs and not app.testing and checksum(app) not in theirs:
+        raise _other_database(app)
+
+
+def check_call(app: Flask, caller_is_testing: bool, databases: int | None) -> None:
+    if databases not in (None, checksum(app)) and not (caller_is_testing and app.testing):
+        raise _other_database(app)
+
+
+def _identify(app: Flask) -> str:
+    return os.path.join(app.root_path, app.name)
+
+
+def _other_database(app: Flask) -> ConfigError:
+    return ConfigError(
+        f"The workers' Flask application {app.name!r} has another database than the caller's, so "
+        "they will not use it. Name the caller's application in FLASK_APP; in a test, "
+        "serving(MODULE, env={'FLASK_APP': \"shop:create_app('test')\"}). Or run the calls in "
+        "the test's own process with gsyncinvoke.testing.inline(sync)."
+    )

@@ -1,0 +1,48 @@
+"""``"opentelemetry"``: continue the caller's trace, with a span for the call."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from opentelemetry import context, propagate, trace
+
+from .._core.integration import LibraryIntegration
+from .._core.version import VERSION
+from . import spans
+
+# It follows a provider that is set later.
+_tracer = trace.get_tracer("gsyncinvoke", VERSION)
+
+
+class OpenTelemetryIntegration(LibraryIntegration):
+    """The span begins when the call was made, and has an event where the wait ended."""
+
+    def capture(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        propagate.inject(headers)
+        return headers
+
+    @contextlib.contextmanager
+    def around(self, value: dict[str, str] | None) -> Iterator[None]:
+        name, attributes, waited = spans.describe(is_task=value is None)
+        parent, started = propagate.extract(value or {}, context.Context()), time.time_ns()
+        kind = trace.SpanKind.CONSUMER if value is None else trace.SpanKind.SERVER
+        span = _tracer.start_span(
+            name, parent, kind, attributes, start_time=started - int(waited * 1e9)
+        )
+        span.add_event("started", timestamp=started)
+        token = context.attach(trace.set_span_in_context(span, parent))
+        try:
+            yield
+        except BaseException as error:
+            # Not its message, which often quotes an argument.
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(trace.StatusCode.ERROR)
+            raise
+        finally:
+            context.detach(token)
+            span.set_attribute("gsyncinvoke.run_seconds", (time.time_ns() - started) / 1e9)
+            span.end()
+
+
+create = OpenTelemetryIntegration

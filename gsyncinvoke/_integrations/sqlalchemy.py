@@ -1,0 +1,69 @@
+"""``"sqlalchemy"``: cancel the running statement of any engine."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Pool, event
+
+from .._core.integration import LibraryIntegration
+from .cancelling import Watcher
+
+_watcher = Watcher()
+
+
+class SQLAlchemyIntegration(LibraryIntegration):
+    """Watches each connection from its checkout or first statement to its rollback or return."""
+
+    def prepare(self, *, inline: bool) -> None:
+        if not inline:
+            _listen()
+
+    def around(self, value: None) -> contextlib.AbstractContextManager[None]:
+        return _watcher.watching()
+
+
+create = SQLAlchemyIntegration
+
+
+@functools.cache
+def _listen() -> None:
+    """On the classes, so that engines which exist already are covered too."""
+    event.listen(Pool, "checkout", lambda _, __, proxy: _watch(proxy))
+    # For a connection that the driver keeps from call to call, or uses on after a rollback.
+    for name in ("before_cursor_execute", "commit"):
+        event.listen(Engine, name, _on_use)
+    event.listen(Engine, "rollback", _on_rollback)
+    for name in ("reset", "invalidate", "close"):
+        event.listen(Pool, name, _release)
+    event.listen(Pool, "close_detached", _watcher.release)
+
+
+def _watch(proxy: Any) -> None:
+    _watcher.watch(proxy.dbapi_connection, functools.partial(_connect_apart, proxy._pool))
+
+
+def _on_use(connection: Connection, *_: object) -> None:
+    if not connection.invalidated:
+        _watch(connection.connection)
+
+
+def _on_rollback(connection: Connection) -> None:
+    if not (connection.invalidated or connection.closed):
+        _watcher.release(connection.connection.dbapi_connection)
+
+
+def _release(dbapi_connection: Any, *_: object) -> None:
+    _watcher.release(dbapi_connection)
+
+
+@contextlib.contextmanager
+def _connect_apart(pool: Pool) -> Iterator[Any]:
+    """With the engine's arguments and events, but not from its pool, which may be used up."""
+    copy = pool.recreate()
+    try:
+        with contextlib.closing(copy.connect()) as connection:
+            yield connection
+    finally:
+        copy.dispose()

@@ -1,0 +1,161 @@
+"""One driver over SQLAlchemy or Django, on the database and the DB-API module that URL names."""
+
+import contextlib
+import json
+import os
+import time
+
+import sqlalchemy as sa
+import tools
+
+from gsyncinvoke import Driver, SyncInvoker
+from gsyncinvoke._core import context
+from gsyncinvoke._core.driver import current_call
+from gsyncinvoke._worker import canceller
+
+LAYER, URL = os.environ["LAYER"], sa.make_url(os.environ["URL"])
+
+
+class OverSQLAlchemy:
+    def __init__(self):
+        self.engine = sa.create_engine(URL, pool_size=1, max_overflow=0)
+
+    @contextlib.contextmanager
+    def transaction(self):
+        with self.engine.begin() as connection:
+            yield lambda sql: connection.execute(sa.text(sql))
+
+    @contextlib.contextmanager
+    def streaming(self, sql):
+        with self.engine.connect() as connection:
+            yield connection.execution_options(stream_results=True).execute(sa.text(sql))
+
+
+class OverDjango:
+    @contextlib.contextmanager
+    def transaction(self):
+        from django.db import connection, transaction
+
+        def execute(sql):
+            cursor.execute(sql)
+            return cursor
+
+        with transaction.atomic(), connection.cursor() as cursor:
+            yield execute
+
+    @contextlib.contextmanager
+    def streaming(self, sql):
+        from django.db import connection
+
+        with connection.chunked_cursor() as cursor:
+            cursor.execute(sql)
+            yield cursor
+
+
+def configure_django():
+    import sys
+
+    from django.conf import settings
+
+    if URL.get_driver_name() == "psycopg2":
+        sys.modules["psycopg"] = None
+    if URL.get_driver_name() == "pymysql":
+        import pymysql
+
+        pymysql.install_as_MySQLdb()
+    database = {
+        "ENGINE": f"django.db.backends.{URL.get_backend_name().replace('sqlite', 'sqlite3')}",
+        "NAME": URL.database,
+        "USER": URL.username or "",
+        "HOST": URL.query.get("host") or URL.query.get("unix_socket") or "",
+        "CONN_MAX_AGE": None,
+    }
+    settings.configure(DATABASES={"default": database, "other": dict(database)})
+
+
+if context.supervised:
+    # However busy the machine is, a cancelled call gets to end by itself.
+    canceller._GRACE = 100
+    if LAYER == "django":
+        configure_django()
+
+
+def expire(seconds):
+    tools.expire(seconds)
+    # The canceller looks at the deadline when a callback is added.
+    with current_call.get().cancelled_by(lambda: None):
+        pass
+
+
+class Queries(Driver):
+    def on_worker_start(self, worker):
+        self.db = OverDjango() if LAYER == "django" else OverSQLAlchemy()
+        self.last_sql = None
+
+    def after_request(self):
+        if sql := self.last_sql:
+            self.last_sql = None
+            tools.note("hook", self.value(sql))
+
+    def value(self, sql, left=None):
+        with self.db.transaction() as execute:
+            if left is not None:
+                expire(left)
+            return execute(sql).fetchone()[0]
+
+    def seconds(self, sql):
+        began = time.monotonic()
+        self.value(sql)
+        return time.monotonic() - began
+
+    def commit(self, sql):
+        with self.db.transaction() as execute:
+            execute(sql)
+            expire(0.1)
+
+    def fetch(self, sql):
+        with self.db.streaming(sql) as rows:
+            rows.fetchone()
+            expire(0.1)
+            rows.fetchall()
+
+    def with_a_half_read_cursor(self, sql):
+        with self.db.streaming("SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT 3") as rows:
+            self.kept = getattr(rows, "cursor", rows).connection.execute("VALUES (1), (2), (3)")
+            expire(0.1)
+            self.kept.connection.execute(sql)
+
+    def with_a_hook(self, sql, last_sql):
+        self.last_sql = last_sql
+        self.value(sql, 0.1)
+
+    def use(self, *aliases):
+        from django.db import connections
+
+        for alias in aliases:
+            connections[alias].cursor().execute("SELECT 1")
+
+    def begin(self, sql):
+        from django.db import connection, transaction
+
+        transaction.atomic().__enter__()
+        connection.cursor().execute(sql)
+
+
+class KeptSession(Driver):
+    def on_worker_start(self, worker):
+        from sqlalchemy.orm import Session
+
+        self.session = Session(sa.create_engine(URL))
+
+    def value(self, sql):
+        return self.session.scalar(sa.text(sql))
+
+
+options = {"workers": 1, "kill_after": 200, **json.loads(os.environ["POOL"])}
+if LAYER == "session":
+    sync = SyncInvoker(
+        KeptSession, integrations=["sqlalchemy"], reset_on=sa.exc.OperationalError, **options
+    )
+else:
+    sync = SyncInvoker(Queries, integrations=[LAYER], **options)

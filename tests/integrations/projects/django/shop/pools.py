@@ -1,0 +1,41 @@
+import os
+
+from django.core.cache import caches
+from django.db import connection
+from django.utils import timezone, translation
+
+from gsyncinvoke import Driver, SyncInvoker
+from gsyncinvoke.tasks import TaskQueue
+
+# Before the models, so that the import which Django cuts short has already made it.
+tasks = TaskQueue(os.environ.get("TASKS", "sqlite:///tasks.db"), integrations=["django"])
+
+from .models import Row  # noqa: E402
+
+
+class Rows(Driver):
+    def add(self):
+        Row.objects.create()
+
+    def describe(self):
+        found = [translation.get_language(), timezone.get_current_timezone_name()]
+        translation.activate("fr")
+        timezone.activate("Europe/Paris")
+        return found
+
+    def cache_uses(self):
+        caches["default"].uses = getattr(caches["default"], "uses", 0) + 1
+        return caches["default"].uses
+
+
+sync = SyncInvoker(Rows, workers=1, integrations=["django"])
+
+
+@tasks.job
+def add():
+    Row.objects.create()
+
+
+@tasks.job(item_timeout=3)
+def hang():
+    connection.cursor().execute("SELECT pg_sleep(1000)")

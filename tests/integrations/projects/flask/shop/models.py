@@ -1,0 +1,5 @@
+from . import db
+
+
+class Row(db.Model):
+    id = db.Column(db.Integer, primary_key=True)
