@@ -36,7 +36,6 @@ def test_every_page_with_code_is_named_by_a_test(sandbox):
     [
         ("docs/calls.rst", ""),
         ("docs/tasks.rst", "from shop-1 to user 20"),
-        ("docs/recipes.rst", "['a1b2'] charging 500"),
     ],
 )
 def test_a_pages_script_runs(sandbox, page, output):

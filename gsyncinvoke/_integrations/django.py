@@ -41,6 +41,11 @@ class DjangoIntegration(LibraryIntegration):
         names = django_tests.database_names()
         return translation.get_language(), timezone.get_current_timezone(), names
 
+    def combine(self, values: list[Carried | None]) -> Carried | None:
+        """No caller's language or time zone, but a test's call is checked all the same."""
+        names = next((each[2] for each in values if each and each[2]), None)
+        return settings.LANGUAGE_CODE, timezone.get_default_timezone(), names
+
     @contextlib.contextmanager
     def around(self, value: Carried | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -67,7 +72,6 @@ create = DjangoIntegration
 def _managing_connections() -> Iterator[None]:
     db.reset_queries()
     db.close_old_connections()
-    has_timed_out = False
     try:
         with _watcher.watching():
             for wrapper in db.connections.all(initialized_only=True):
@@ -75,19 +79,21 @@ def _managing_connections() -> Iterator[None]:
                     _watch(wrapper)
             yield
     except BaseException as error:
-        has_timed_out = isinstance(error, InvokeTimeout) or not isinstance(error, Exception)
+        _tidy_connections(error)
         raise
-    finally:
-        _tidy_connections(has_timed_out)
+    _tidy_connections(None)
 
 
-def _tidy_connections(has_timed_out: bool) -> None:
+def _tidy_connections(error: BaseException | None) -> None:
+    is_cut_short = isinstance(error, InvokeTimeout) or not isinstance(error, Exception | None)
     wrappers = db.connections.all(initialized_only=True)
     # A restart that broke one has broken the others on that server. Each would fail a call.
-    has_failed = any(each.errors_occurred for each in wrappers if each.connection is not None)
+    has_failed = isinstance(error, db.Error) or any(
+        each.errors_occurred for each in wrappers if each.connection is not None
+    )
     for wrapper in wrappers:
         wrapper.errors_occurred |= has_failed
-        if has_timed_out or wrapper.in_atomic_block:
+        if is_cut_short or wrapper.in_atomic_block:
             # Closed inside an atomic block that nobody will leave, it would never be opened again.
             wrapper.in_atomic_block = wrapper.closed_in_transaction = False
             wrapper.close()

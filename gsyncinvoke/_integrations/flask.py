@@ -45,6 +45,9 @@ class FlaskIntegration(LibraryIntegration):
             self._callers[id(app)] = app
         return id(app), bool(app.testing), flask_tests.checksum(app)
 
+    def combine(self, values: list[Carried | None]) -> Carried | None:
+        return next(filter(None, values), None)
+
     def around(self, value: Carried | None) -> contextlib.AbstractContextManager[Any]:
         app = self._app
         if self._is_inline:

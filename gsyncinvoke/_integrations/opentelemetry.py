@@ -10,6 +10,8 @@ from .._core.integration import LibraryIntegration
 from .._core.version import VERSION
 from . import spans
 
+Headers = dict[str, str]
+
 # It follows a provider that is set later.
 _tracer = trace.get_tracer("gsyncinvoke", VERSION)
 
@@ -17,18 +19,22 @@ _tracer = trace.get_tracer("gsyncinvoke", VERSION)
 class OpenTelemetryIntegration(LibraryIntegration):
     """The span begins when the call was made, and has an event where the wait ended."""
 
-    def capture(self) -> dict[str, str]:
-        headers: dict[str, str] = {}
+    def capture(self) -> Headers:
+        headers: Headers = {}
         propagate.inject(headers)
         return headers
 
+    def combine(self, values: list[Headers]) -> list[Headers]:
+        return values
+
     @contextlib.contextmanager
-    def around(self, value: dict[str, str] | None) -> Iterator[None]:
+    def around(self, value: Headers | list[Headers] | None) -> Iterator[None]:
         name, attributes, waited = spans.describe(is_task=value is None)
-        parent, started = propagate.extract(value or {}, context.Context()), time.time_ns()
+        parent, started = _extract(value if isinstance(value, dict) else {}), time.time_ns()
+        links = _link(value) if isinstance(value, list) else None
         kind = trace.SpanKind.CONSUMER if value is None else trace.SpanKind.SERVER
         span = _tracer.start_span(
-            name, parent, kind, attributes, start_time=started - int(waited * 1e9)
+            name, parent, kind, attributes, links, start_time=started - int(waited * 1e9)
         )
         span.add_event("started", timestamp=started)
         token = context.attach(trace.set_span_in_context(span, parent))
@@ -46,3 +52,12 @@ class OpenTelemetryIntegration(LibraryIntegration):
 
 
 create = OpenTelemetryIntegration
+
+
+def _extract(headers: Headers) -> context.Context:
+    return propagate.extract(headers, context.Context())
+
+
+def _link(batch: list[Headers]) -> list[trace.Link]:
+    callers = (trace.get_current_span(_extract(each)).get_span_context() for each in batch)
+    return [trace.Link(each) for each in callers if each.is_valid]

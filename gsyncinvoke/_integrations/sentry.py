@@ -26,6 +26,10 @@ class SentryIntegration(LibraryIntegration):
         user = inner._user or outer._user
         return headers, portable({**outer._tags, **inner._tags}), user and portable(user)
 
+    def combine(self, values: list[Carried]) -> Carried:
+        """Not None, which stands for a task."""
+        return {}, {}, None
+
     @contextlib.contextmanager
     def around(self, value: Carried | None) -> Iterator[None]:
         headers, tags, user = value or ({}, {}, None)

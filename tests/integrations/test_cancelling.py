@@ -86,13 +86,12 @@ def test_a_query_is_cancelled_at_its_deadline_and_the_next_never_is(
 def test_the_query_of_a_killed_caller_is_cancelled(request, sandbox, layer, module):
     subject = Subject(request, layer, module, cancel_abandoned=True)
     script = "import gsyncinvoke, queries, sys\nwith gsyncinvoke.connect(sys.argv[2]):\n"
-    script += "  queries.sync.invoke(1000).value(sys.argv[1])"
+    script += "  queries.sync.invoke(1000).announced(sys.argv[1])"
     env = {name: os.environ[name] for name in ("LAYER", "URL", "POOL")}
     caller = sandbox.start(
         sys.executable, "-c", script, ENDLESS[subject.kind], sandbox.temp, env=env
     )
-    sandbox.wait_for_workers("busy", 1)
-    wait_until(lambda: subject.running() != [])
+    wait_until(lambda: lines(sandbox.path / "begun") and subject.running() != [])
     caller.popen.kill()
     subject.check_worker_is_kept()
 

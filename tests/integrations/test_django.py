@@ -5,6 +5,7 @@ import pytest
 import sqlalchemy as sa
 from databases import execute
 from harness import CLI, ROOT, Site, free_port, wait_until
+from manual import write_code
 
 MANAGE = (sys.executable, "manage.py")
 CARRIED = [["de", "Asia/Tokyo"], ["en-us", "UTC"]]
@@ -114,3 +115,9 @@ def test_the_example_sells_and_raises_prices(sandbox, example):
     task_id = server.get("/prices", "POST").json["task_id"]
     wait_until(lambda: server.get(f"/prices/{task_id}").json == {"status": "done"})
     assert server.get("/").json["products"] == [{"name": "tea", "price": "1.10", "stock": 9}]
+
+
+def test_the_manuals_pool_and_its_tests(sandbox, example):
+    (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
+    write_code(sandbox, "docs/django.rst")
+    succeed(sandbox.run(*MANAGE, "test"))

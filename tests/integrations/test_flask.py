@@ -1,8 +1,10 @@
+import shutil
 import sys
 
 import pytest
 from databases import execute
 from harness import CLI, Site, free_port, lines, wait_until
+from manual import write_code
 
 PROD = "shop:create_app('prod')"
 PRELUDE = """
@@ -125,3 +127,11 @@ def test_an_application_that_names_no_framework_is_not_loaded_further(sandbox):
     )
     assert sandbox.gunicorn(app="plain:make()").get("/").status == 404
     assert lines(sandbox.path / "factory") == ["1"]
+
+
+def test_the_manuals_application_and_its_tests(sandbox):
+    shutil.rmtree(sandbox.path / "shop")
+    write_code(sandbox, "docs/flask.rst")
+    result = sandbox.run("pytest", "-q", "test_shop.py")
+    assert result.returncode == 0, result.stdout
+    assert sandbox.gunicorn(app=PROD).get("/users/1").json == {"name": None}

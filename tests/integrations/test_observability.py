@@ -1,7 +1,9 @@
 import json
+import sys
 
 import pytest
 from harness import lines, wait_until
+from manual import write_code
 
 
 @pytest.fixture
@@ -32,6 +34,8 @@ def test_one_trace_runs_from_a_fastapi_request_to_its_sql(sandbox, server, read,
     assert first["bound"]["user"] == "ada"
     assert "lock object" in first["bound"]["lock"]
     assert second["bound"] == {}
+    members = server.get("/batch").json
+    assert list(members.values()) == [[2, {}], [4, {}]]
     # Nothing is sent before the processes stop.
     assert read("spans") == read("sentry-event") == []
     server.stop()
@@ -53,6 +57,9 @@ def test_one_trace_runs_from_a_fastapi_request_to_its_sql(sandbox, server, read,
     assert failed["attributes"]["error.type"] == "ValueError"
     assert failed["context"]["trace_id"] != first["trace"]
     assert "hunter2" not in json.dumps(spans)
+    (batch,) = named(spans, "Traced.double")
+    assert batch["parent_id"] is None
+    assert {link["context"]["span_id"] for link in batch["links"]} == set(members)
 
     with_user, without = read("sentry-event")
     assert (with_user["user"], with_user["tags"]) == ({"id": "ada"}, {"shop": "ada"})
@@ -81,3 +88,12 @@ def test_a_task_has_spans_and_its_faults_reach_sentry(sandbox, read):
     assert len({span["context"]["trace_id"] for span in spans}) == 4
     (event,) = read("sentry-event")
     assert event["exception"]["values"][0]["type"] == "ZeroDivisionError"
+
+
+def test_the_manuals_script_has_one_trace(sandbox):
+    write_code(sandbox, "docs/observability.rst")
+    result = sandbox.run(sys.executable, "main.py")
+    assert result.returncode == 0, result.stderr
+    traces = dict(line.split()[1:] for line in result.stdout.splitlines() if line[:5] == "span ")
+    assert traces["request"] == traces["Billing.charge"]
+    assert "request_id=a1b2" in result.stdout

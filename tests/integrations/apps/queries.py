@@ -103,6 +103,11 @@ class Queries(Driver):
                 expire(left)
             return execute(sql).fetchone()[0]
 
+    def announced(self, sql):
+        with self.db.transaction() as execute:
+            tools.note("begun", sql)
+            execute(sql)
+
     def seconds(self, sql):
         began = time.monotonic()
         self.value(sql)

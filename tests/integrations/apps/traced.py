@@ -1,5 +1,6 @@
 """FastAPI, with OpenTelemetry, Sentry and structlog. Each writes what it sends to a file."""
 
+import asyncio
 import json
 import logging
 import os
@@ -16,7 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from sentry_sdk.transport import Transport
 
-from gsyncinvoke import Driver, InvokeTimeout, SyncInvoker
+from gsyncinvoke import Driver, InvokeTimeout, SyncInvoker, batched
 from gsyncinvoke.tasks import ItemFailed, Task, TaskQueue
 
 
@@ -72,6 +73,10 @@ class Traced(Driver):
     def fail(self, secret):
         raise ValueError(secret)
 
+    @batched(max_size=2, max_wait=50)
+    def double(self, numbers):
+        return [[2 * each, structlog.contextvars.get_contextvars()] for each in numbers]
+
     def hold(self):
         tools.wait_at("gate")
 
@@ -112,6 +117,16 @@ async def work(user: str = ""):
         parent = sentry_sdk.get_traceparent()
         ours = f"{trace.get_current_span().get_span_context().trace_id:#034x}"
         return {"bound": await sync.ainvoke(60).work("hunter2"), "sentry": parent, "trace": ours}
+
+
+@app.get("/batch")
+async def batch():
+    async def one(number):
+        structlog.contextvars.bind_contextvars(number=number)
+        with trace.get_tracer("web").start_as_current_span("member") as span:
+            return f"{span.get_span_context().span_id:#018x}", await sync.ainvoke(60).double(number)
+
+    return dict(await asyncio.gather(one(1), one(2)))
 
 
 @app.get("/call/{action}")
