@@ -13,8 +13,9 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
 from . import migration, schema, watchdog
-from .engine import LIBPQ_DRIVERS, make_engine
-from .errors import describe, is_denied, is_lock_error
+from .engine import LIBPQ_DRIVERS, begin_sqlite, make_engine
+from .errors import SQLITE_LOCKED, describe, is_denied, is_lock_error
+from .frequent import SQLITE
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
@@ -91,11 +92,6 @@ class Database:
                 if not is_lock_error(error) or time.monotonic() > give_up:
                     raise
                 time.sleep(0.001)
-            except (OSError, struct.error) as error:
-                # pg8000 lets these out when its connection breaks.
-                if self.url.get_driver_name() != "pg8000":
-                    raise
-                raise sa.exc.OperationalError(None, None, error) from error
 
     def slow(self) -> "contextlib.closing[Database]":
         return contextlib.closing(Database(self.config, slow=True))
@@ -121,9 +117,22 @@ class Database:
             ) from None
 
     def _run_once(self, work: Work[T], transaction: bool) -> T:
-        connection, is_new = self._take_idle(), False
-        if connection is None:
-            connection, is_new = self._engine.connect(), True
+        """Raises every error of the driver as one of SQLAlchemy's."""
+        try:
+            connection = self._take_idle()
+            return self._use(
+                connection or self._engine.connect(), not connection, work, transaction
+            )
+        except (OSError, struct.error) as error:
+            # pg8000 lets these out when its connection breaks.
+            if self.url.get_driver_name() != "pg8000":
+                raise
+            raise sa.exc.OperationalError(None, None, error) from error
+        except self._engine.dialect.loaded_dbapi.Error as error:
+            base = self._engine.dialect.loaded_dbapi.Error
+            raise sa.exc.DBAPIError.instance(None, None, error, base) from error
+
+    def _use(self, connection: sa.Connection, is_new: bool, work: Work[T], transaction: bool) -> T:
         raw = connection.connection.dbapi_connection
         try:
             if self._is_libpq:
@@ -136,8 +145,8 @@ class Database:
                 result = work(connection)
         except BaseException as error:
             # Reopening an SQLite file each time that it is locked would add to the contention.
-            is_lock = isinstance(error, sa.exc.DBAPIError) and is_lock_error(error)
-            if self.is_sqlite and is_lock and not is_new and not raw.in_transaction:  # type: ignore[union-attr]
+            if describe(error) == SQLITE_LOCKED and not raw.in_transaction:  # type: ignore[union-attr]
+                connection.info.pop("after_commit", None)
                 self._idle.append(connection)
             else:
                 _discard(connection)
@@ -178,6 +187,7 @@ class Database:
     def _configure(self, connection: sa.Connection) -> None:
         say = connection.exec_driver_sql
         if self.is_sqlite:
+            connection.info[SQLITE] = connection.connection.dbapi_connection
             self._files = self._files or self._identify_files()
             return
         if self._is_mysql:
@@ -209,9 +219,10 @@ class Database:
 
     def _in_transaction(self, connection: sa.Connection, work: Work[T]) -> T:
         """If `work` raises, the caller ends the transaction by closing the connection."""
-        say = connection.exec_driver_sql
+        say: Callable[[str], object] = connection.exec_driver_sql
         if self.is_sqlite:
-            say("BEGIN IMMEDIATE")
+            say = connection.info[SQLITE].execute
+            begin_sqlite(connection.info[SQLITE])
         elif self._is_mysql:
             say(f"SET SESSION wait_timeout = {self._longest_idle}")
             say("BEGIN")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +15,9 @@ from . import schema, watchdog
 # SQLite's own waiting backs off to 100 ms, and would starve beside a task that commits all the
 # time. So it waits briefly, and `Database.run` asks again.
 _SQLITE_WAIT = 0.01
+# Even its first sleep is longer than most commits, so a transaction starts with these quick tries.
+_QUICK_TRIES = 10
+_BETWEEN_QUICK_TRIES = 0.00005
 _CONNECT_TIMEOUT = 10
 _COMMON: dict[str, Any] = {
     "isolation_level": "AUTOCOMMIT",
@@ -98,9 +102,25 @@ def _sqlite_engine(url: sa.URL, directory: str) -> sa.Engine:
     return engine
 
 
+def begin_sqlite(connection: Any) -> None:
+    """Take the write lock with the driver's connection."""
+    connection.execute("PRAGMA busy_timeout = 0")
+    try:
+        for _ in range(_QUICK_TRIES):
+            with contextlib.suppress(connection.OperationalError):
+                connection.execute("BEGIN IMMEDIATE")
+                return
+            time.sleep(_BETWEEN_QUICK_TRIES)
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT * 1000:.0f}")
+    connection.execute("BEGIN IMMEDIATE")
+
+
 def _configure_sqlite(connection: Any, _: object) -> None:
     with contextlib.ExitStack() as on_error:
         on_error.callback(connection.close)
+        # Only for a new file. A commit changes a few bytes on many pages, and writes them whole.
+        connection.execute("PRAGMA page_size = 1024")
         connection.execute("PRAGMA journal_mode = WAL")
         # An item's mark must be on the disk before the item runs.
         connection.execute("PRAGMA synchronous = FULL")

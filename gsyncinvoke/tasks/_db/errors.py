@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+SQLITE_LOCKED = "database is locked"
 # PostgreSQL's codes are strings, and MySQL's are numbers.
 _LOCKED = ("40001", "40P01", "55P03", 1205, 1213)
 _DENIED = ("42501", 1044, 1142, 1143, 1227)
@@ -25,7 +26,7 @@ def _code(error: sa.exc.DBAPIError) -> Any:
 
 def is_lock_error(error: sa.exc.DBAPIError) -> bool:
     """Whether the statement met a lock. If so, it has certainly had no effect."""
-    return _code(error) in _LOCKED or str(error.orig) == "database is locked"
+    return _code(error) in _LOCKED or str(error.orig) == SQLITE_LOCKED
 
 
 def is_denied(error: sa.exc.DBAPIError) -> bool:

@@ -10,37 +10,42 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from .._model import ACTIVE, TaskStatus
 from . import rows
+from .frequent import Frequent
 from .polling import READY
 from .schema import IS_FREE, IS_HELD, IS_READY, Now, failures, tasks
 from .wakeup import Channel
 
 _COLUMNS = tasks.c["id", "name", "priority", "params", "lock_name", "failed_tries", "crashes"]
-_NEXT = READY.with_only_columns(*_COLUMNS).with_for_update(skip_locked=True)
+_NEXT = Frequent(READY.with_only_columns(*_COLUMNS).with_for_update(skip_locked=True))
 _THIS = sa.select(*_COLUMNS).where(IS_READY, IS_FREE, tasks.c.id == sa.bindparam("id"))
 _BY_ID = tasks.update().where(tasks.c.id == sa.bindparam("job"))
 _RENEWED = {
     "step": tasks.c.step + 1,
     "lease_until": Now() + sa.bindparam("lease", type_=sa.BigInteger),
 }
-_TAKE = _BY_ID.values(
-    **rows.status_values(TaskStatus.RUNNING),
-    **_RENEWED,
-    held=1,
-    holder=sa.bindparam("me"),
-    attempt=tasks.c.attempt + 1,
-    started_at=sa.func.coalesce(tasks.c.started_at, Now()),
+_TAKE = Frequent(
+    _BY_ID.values(
+        **rows.status_values(TaskStatus.RUNNING),
+        **_RENEWED,
+        held=1,
+        holder=sa.bindparam("me"),
+        attempt=tasks.c.attempt + 1,
+        started_at=sa.func.coalesce(tasks.c.started_at, Now()),
+    )
 )
 _MINE = _BY_ID.where(tasks.c.held + 0 == 1, tasks.c.holder == sa.bindparam("me"))
 _RENEW = _MINE.values(_RENEWED)
-_SUCCEED = _MINE.values(
-    status=sa.case((tasks.c.status == "cancelled", "cancelled"), else_="done"),
-    ended_at=sa.func.coalesce(tasks.c.ended_at, Now()),
-    modified_at=Now(),
-    result=sa.bindparam("value"),
-    held=0,
-    success=1,
-    open_key=sa.null(),
-    memo=sa.null(),
+_SUCCEED = Frequent(
+    _MINE.values(
+        status=sa.case((tasks.c.status == "cancelled", "cancelled"), else_="done"),
+        ended_at=sa.func.coalesce(tasks.c.ended_at, Now()),
+        modified_at=Now(),
+        result=sa.bindparam("value"),
+        held=0,
+        success=1,
+        open_key=sa.null(),
+        memo=sa.null(),
+    )
 )
 
 
@@ -63,7 +68,7 @@ def take(
 ) -> list[Any]:
     """In a transaction, take up to `count` jobs of that name."""
     wanted = {"name": name, "version": version, "is_job": 1, "limit": count}
-    return _hold(connection, holder, ms, list(connection.execute(_NEXT, wanted)))
+    return _hold(connection, holder, ms, _NEXT.select(connection, wanted))
 
 
 def take_one(connection: sa.Connection, holder: str, ms: int, job_id: int) -> list[Any]:
@@ -73,7 +78,7 @@ def take_one(connection: sa.Connection, holder: str, ms: int, job_id: int) -> li
 
 def _hold(connection: sa.Connection, holder: str, ms: int, found: list[Any]) -> list[Any]:
     if found:
-        connection.execute(_TAKE, [{"job": row.id, "me": holder, "lease": ms} for row in found])
+        _TAKE.update(connection, *({"job": row.id, "me": holder, "lease": ms} for row in found))
     return found
 
 
@@ -96,7 +101,7 @@ def finish(connection: sa.Connection, holder: str, ended: list[tuple[Any, str | 
         if job.lock_name is not None:
             Channel.TASKS.wake(connection)
     if results:
-        connection.execute(_SUCCEED, results)
+        _SUCCEED.update(connection, *results)
 
 
 def give_back_others(connection: sa.Connection, holder: str, known: Collection[int]) -> None:

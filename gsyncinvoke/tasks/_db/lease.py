@@ -17,6 +17,7 @@ from .._config import Options
 from .._model import ACTIVE, TaskNotFound, TaskStatus
 from . import items, rows
 from .database import Work
+from .frequent import Frequent
 from .items import Item, Outcomes
 from .queries import host_of
 from .retrying import RetryingDatabase
@@ -29,19 +30,20 @@ LONGEST_PAGE = 2000
 _DELETED_AT_ONCE = 20_000
 
 
-def fenced(table: sa.Table, *key: Any) -> sa.Update:
+def fenced(table: sa.Table, *conditions: Any) -> Frequent:
     """An update that renews a lease, and does nothing unless the lease is as its holder left it."""
-    return (
+    return Frequent(
         table.update()
-        .where(*key, table.c.holder == sa.bindparam("my_name"))
+        .where(*conditions, table.c.holder == sa.bindparam("my_name"))
         .where(table.c.step == sa.bindparam("my_step"))
         .values(step=table.c.step + 1, modified_at=Now())
         .values(lease_until=Now() + sa.bindparam("lease", type_=sa.BigInteger))
     )
 
 
-_WRITE = fenced(tasks, tasks.c.id == sa.bindparam("my_id"))
-_WRITE_IF_RUNNING = _WRITE.where(tasks.c.status == TaskStatus.RUNNING.value)
+_IS_MINE = tasks.c.id == sa.bindparam("my_id")
+_WRITE = fenced(tasks, _IS_MINE)
+_WRITE_IF_RUNNING = fenced(tasks, _IS_MINE, tasks.c.status == TaskStatus.RUNNING.value)
 
 
 class Declined(Error):
@@ -186,7 +188,7 @@ class Lease:
 
         def write(connection: sa.Connection) -> bool:
             update = _WRITE_IF_RUNNING if self.is_wanted else _WRITE
-            if (written := bool(connection.execute(update, parameters).rowcount)) and more:
+            if (written := bool(update.update(connection, parameters))) and more:
                 more(connection)
             return written
 

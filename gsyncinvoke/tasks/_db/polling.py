@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._config import QueueConfig
+from .frequent import Frequent
 from .schema import IS_FREE, IS_HELD, IS_READY, IS_WAITING, Now, dispatchers, shares, tasks
 from .sweep import IS_UNTALLIED
 
@@ -27,7 +28,7 @@ _GLANCE = sa.select(
     _first(tasks.c.id, IS_READY, *_READY_ORDER).label("ready"),
 )
 _KNOWN = tasks.c["id", "name", "is_job", "version", "priority"]
-_NAMES = (
+_NAMES = Frequent(
     sa.select(*_KNOWN)
     .where(IS_READY, tasks.c.name > sa.bindparam("after"))
     .order_by(*_READY_ORDER)
@@ -65,7 +66,7 @@ def first_of_each_name(connection: sa.Connection) -> dict[str, Any]:
     found: dict[str, Any] = {}
     after = ""
     while True:
-        page = connection.execute(_NAMES, {"after": after}).all()
+        page = _NAMES.select(connection, {"after": after})
         for row in page:
             found.setdefault(row.name, row)
         if len(page) < _PAGE:

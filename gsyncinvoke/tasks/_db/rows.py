@@ -9,13 +9,14 @@ from sqlalchemy.dialects import postgresql, sqlite
 from ..._core.errors import ConfigError
 from .._model import FINISHED, TaskStatus
 from .._values import not_found
+from .frequent import Frequent
 from .schema import MYSQL, Now, Stage, failures, items, shares, tasks
 from .wakeup import Channel
 
 _FETCH = sa.select(tasks, Now().label("now")).where(tasks.c.id == sa.bindparam("id"))
 _FETCH_LOCKED = _FETCH.with_for_update()
 _NEW = {"status": TaskStatus.PENDING.value, "created_at": Now(), "modified_at": Now()}
-_INSERT = tasks.insert().values(_NEW)
+_INSERT = Frequent(tasks.insert().values(_NEW))
 _INSERTS: dict[str, Any] = {"sqlite": sqlite.insert, "postgresql": postgresql.insert}
 _INSERT_UNLESS_KEY = {
     name: insert(tasks).values(_NEW).on_conflict_do_nothing(index_elements=["open_key"])
@@ -106,12 +107,12 @@ def insert(connection: sa.Connection, row: dict[str, Any], **options: Any) -> in
         return connection.execute(statement, parameters, execution_options=options)
 
     if key is None:
-        return int(execute(_INSERT, values).inserted_primary_key[0])
+        return _INSERT.insert(connection, values, **options)
     while True:
         # No way round a duplicate may spoil the transaction, which can be the user's.
         if dialect in MYSQL:
             try:
-                return int(execute(_INSERT, values).inserted_primary_key[0])
+                return _INSERT.insert(connection, values, **options)
             except sa.exc.IntegrityError:
                 # A locking read sees past the transaction's snapshot.
                 found = execute(_WITH_KEY.with_for_update(read=True), {"key": key}).scalar()

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from .._model import TaskNotFound, TaskStatus
 from . import items, rows
 from .database import Work
+from .frequent import Frequent
 from .items import Item, Outcomes
 from .lease import LONGEST_PAGE, Declined, Lease, LeaseLost, Wait, fenced
 from .retrying import RetryingDatabase
@@ -24,10 +25,9 @@ from .wakeup import Channel
 # How often a holder adds its counters to the task's, and how long a range should take to run.
 _REPORT_INTERVAL = 0.5
 
-_WRITE = fenced(
-    shares, shares.c.task_id == sa.bindparam("my_task"), shares.c.id == sa.bindparam("my_id")
-)
-_WRITE_IF_FRESH = _WRITE.where(shares.c.is_stale == 0)
+_IS_MINE = shares.c.task_id == sa.bindparam("my_task"), shares.c.id == sa.bindparam("my_id")
+_WRITE = fenced(shares, *_IS_MINE)
+_WRITE_IF_FRESH = fenced(shares, *_IS_MINE, shares.c.is_stale == 0)
 
 
 class Share:
@@ -175,7 +175,7 @@ class Share:
 
     def _write(
         self,
-        update: sa.Update,
+        update: Frequent,
         values: dict[str, Any],
         more: Work[None] | None,
         first: Work[None] | None = None,
@@ -187,7 +187,7 @@ class Share:
         def write(connection: sa.Connection) -> bool:
             if first:
                 first(connection)
-            if (written := bool(connection.execute(update, parameters).rowcount)) and more:
+            if (written := bool(update.update(connection, parameters))) and more:
                 more(connection)
             return written
 

@@ -14,9 +14,7 @@ class Store:
         self.database = database
 
     def submit(self, row: dict[str, Any]) -> int:
-        # On a server, the row and its notification are two statements.
-        together = not self.database.is_sqlite
-        return self.database.run(lambda c: rows.submit(c, row), transaction=together)
+        return self.database.write(lambda c: rows.submit(c, row))
 
     def get(self, task_id: int) -> TaskInfo:
         return self.database.run(lambda c: queries.get(c, task_id))

@@ -34,7 +34,7 @@ _ENDED = (
 
 
 def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
-    """One step, in a transaction. Returns whether it found anything to do."""
+    """One step, in a transaction. Returns whether another step should follow at once."""
     if not totals.lock(connection, wait=wait):
         return False
     ended = connection.execute(_ENDED).all()
@@ -54,7 +54,7 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
             oldest = sa.select(tasks.c.id, tasks.c.is_job).where(IS_BLOCKED).order_by(tasks.c.id)
             first = oldest.where(tasks.c.lock_name == lock).limit(1).with_for_update()
             _make_ready(connection, list(connection.execute(first)), open_lock=lock)
-    return bool(ended or due)
+    return len(ended) == _BATCH or bool(due)
 
 
 def catch_up(database: Database) -> None:

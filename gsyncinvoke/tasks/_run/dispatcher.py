@@ -30,6 +30,7 @@ from .workers import Launcher
 
 _SHORTEST_POLL_INTERVAL = 0.005
 _BETWEEN_TRIES = 0.2
+_SWEEP_AGAIN_MS = 50
 _ANNOUNCE_INTERVAL = 5.0
 _ANNOUNCED_FOR = 15.0
 _ERRORS = (sa.exc.SQLAlchemyError, ConfigError, OSError, TaskNotFound)
@@ -130,8 +131,11 @@ class _Dispatcher:
         seen = self._run(polling.glance)
         due_at = math.inf if seen.wake_at is None else seen.wake_at
         if due_at <= seen.now or seen.untallied:
-            # If another dispatcher is sweeping, it may leave something behind.
-            due_at = seen.now + (0 if self._run(sweep.sweep, transaction=True) else 50)
+            if self._run(sweep.sweep, transaction=True):
+                due_at = seen.now
+            elif due_at <= seen.now:
+                # Another dispatcher is sweeping, and may leave something behind.
+                due_at = seen.now + _SWEEP_AGAIN_MS
         if seen.held or seen.ready:
             self._start_tasks(self._run(polling.leases) if seen.held else [], bool(seen.ready))
         for name in self._config.schedules:

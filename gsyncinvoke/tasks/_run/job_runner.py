@@ -29,6 +29,8 @@ from .workers import Launcher, WorkersFailed
 # While it is busy, the runner looks this often for jobs of other names.
 _SCAN_INTERVAL = 0.01
 _QUICK_JOB = 0.001
+# When jobs come in quick succession, a few are left to gather, so that they share their commits.
+_GATHER_TIME = 0.004
 
 
 class JobRunner(Holder):
@@ -132,11 +134,14 @@ class JobRunner(Holder):
         name = min(ready, key=self._first.__getitem__)
         count = free if len(ready) == 1 and name not in self._limiters else 1
         version = self._options[name].version
+        is_stream = monotonic() - self._taken_at < 2 * _GATHER_TIME
         taken = self._exchange(partial(jobs.take, name=name, version=version, count=count))
         if taken and name in self._limiters:
             self._limiters[name].use()
         if len(taken) < count:
             del self._first[name]
+            if taken and is_stream and not self._first:
+                gevent.sleep(_GATHER_TIME)
         else:
             self._first[name] = _place(taken[-1])
         return 0.0 if self._first and len(taken) < free else math.inf
