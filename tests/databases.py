@@ -3,13 +3,17 @@
 If $MYSQLD names MySQL's server program, it takes the place of MariaDB.
 """
 
+import contextlib
 import glob
 import os
 import pwd
+import selectors
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -147,6 +151,59 @@ class MariaDB(DatabaseServer):
 
     def url(self, database):
         return f"mysql+mysqldb://root@/{database}?unix_socket={self.socket}"
+
+
+class Proxy:
+    """From a port to a server's socket. `go_silent` drops all data on the present connections."""
+
+    def __init__(self, path, host="127.0.0.1"):
+        self._path, self._peers, self._silent = path, {}, set()
+        self._listener = socket.create_server((host, 0))
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._is_open = True
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def url(self, url, driver):
+        host, port = self._listener.getsockname()
+        return str(sa.make_url(url).set(drivername=driver, host=host, port=port, query={}))
+
+    def go_silent(self):
+        self._silent = set(self._peers)
+
+    def close(self):
+        self._is_open = False
+        self._thread.join()
+        for each in (*self._peers, self._listener, self._selector):
+            each.close()
+
+    def _serve(self):
+        while self._is_open:
+            for key, _ in self._selector.select(0.05):
+                if key.fileobj is self._listener:
+                    self._accept()
+                elif key.fileobj in self._peers:
+                    self._forward(key.fileobj)
+
+    def _accept(self):
+        client, server = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
+        self._peers.update({client: server, server: client})
+        for end in (client, server):
+            self._selector.register(end, selectors.EVENT_READ)
+        with contextlib.suppress(OSError):
+            server.connect(self._path)
+
+    def _forward(self, source):
+        with contextlib.suppress(OSError):
+            if data := source.recv(2**16):
+                if source not in self._silent:
+                    self._peers[source].sendall(data)
+                return
+        for end in (self._peers[source], source):
+            self._selector.unregister(end)
+            del self._peers[end]
+            end.close()
 
 
 def make_engine(url, **options):

@@ -1,16 +1,13 @@
 """Poolers, locks, silent connections, limits and drivers."""
 
 import contextlib
-import selectors
-import socket
 import sys
-import threading
 from collections import Counter
 from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
-from databases import PgBouncer, PostgreSQL, execute, make_engine
+from databases import PgBouncer, PostgreSQL, Proxy, execute, make_engine
 from harness import wait_until
 from tasking import LEASE, on_servers, on_sqlite
 
@@ -81,66 +78,12 @@ def test_a_task_that_is_told_to_stop_does_not_wait_for_ever(leased_shop, sandbox
         sandbox.wait_until_clean()
 
 
-class Proxy:
-    """From a port to a server's socket. `go_silent` drops all data on the present connections."""
-
-    def __init__(self, path):
-        self._path, self._peers, self._silent = path, {}, set()
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
-        self._is_open = True
-        self._thread = threading.Thread(target=self._serve)
-        self._thread.start()
-
-    def go_silent(self):
-        self._silent = set(self._peers)
-
-    def close(self):
-        self._is_open = False
-        self._thread.join()
-        for each in (*self._peers, self._listener, self._selector):
-            each.close()
-
-    def _serve(self):
-        while self._is_open:
-            for key, _ in self._selector.select(0.05):
-                if key.fileobj is self._listener:
-                    self._accept()
-                elif key.fileobj in self._peers:
-                    self._forward(key.fileobj)
-
-    def _accept(self):
-        client, server = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
-        self._peers.update({client: server, server: client})
-        for end in (client, server):
-            self._selector.register(end, selectors.EVENT_READ)
-        with contextlib.suppress(OSError):
-            server.connect(self._path)
-
-    def _forward(self, source):
-        with contextlib.suppress(OSError):
-            if data := source.recv(2**16):
-                if source not in self._silent:
-                    self._peers[source].sendall(data)
-                return
-        for end in (self._peers[source], source):
-            self._selector.unregister(end)
-            del self._peers[end]
-            end.close()
-
-
 @pytest.fixture
 def proxy(database, sandbox):
     with contextlib.closing(Proxy(database.socket)) as made:
         yield made
         for process in sandbox.started:
             process.stop()
-
-
-def through(proxy, url, driver):
-    return str(sa.make_url(url).set(drivername=driver, host="127.0.0.1", port=proxy.port, query={}))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +93,7 @@ def through(proxy, url, driver):
 )
 def test_a_connection_that_goes_silent_is_replaced(mail, url, proxy, gate, driver):
     shop = mail(job={}, lease=LEASE)
-    remote = {"QUEUE": shop.sandbox.env["QUEUE"].replace(url, through(proxy, url, driver))}
+    remote = {"QUEUE": shop.sandbox.env["QUEUE"].replace(url, proxy.url(url, driver))}
     task_id, job_id = shop.submit("Mail", n=10, wait=[5]), shop.submit("send", wait=[0])
     dispatcher = shop.dispatcher(env=remote)
     gate.wait_for(2)
@@ -204,7 +147,7 @@ def test_a_statement_that_can_never_succeed_fails_the_task(shop):
 
 @on_postgresql
 def test_a_connection_is_judged_by_its_server_and_not_by_its_address(shop, proxy):
-    with make_engine(through(proxy, shop.url, "postgresql+psycopg2")).begin() as connection:
+    with make_engine(proxy.url(shop.url, "postgresql+psycopg2")).begin() as connection:
         shop.tasks.submit("Count", connection=connection)
     other, name = PostgreSQL(), sa.make_url(shop.url).database
     try:
@@ -286,7 +229,7 @@ def test_a_submission_wakes_a_listener_on_this_host(mail):
 @pytest.mark.parametrize("driver", ["postgresql+psycopg2", "postgresql+psycopg"])
 @on_postgresql
 def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
-    remote, shop = mail(url=through(proxy, url, driver)), mail(job={})
+    remote, shop = mail(url=proxy.url(url, driver)), mail(job={})
     with listening(remote.config, Channel.JOBS) as has_message:
         with make_engine(url).begin() as connection:
             shop.tasks.submit("send", connection=connection)

@@ -1,11 +1,15 @@
 """One task on several dispatchers, on each of the three databases."""
 
+import contextlib
 import os
+import shutil
 import signal
+import subprocess
 from collections import Counter
 
 import pytest
-from harness import freeze, lines, wait_until
+from databases import Proxy
+from harness import freeze, lines, need, wait_until
 from tasking import LEASE, kill_at_once, on_servers, on_sqlite
 
 COUNT = 300
@@ -118,6 +122,50 @@ def test_a_restart_of_the_database_costs_no_item(start, database, gate):
     finally:
         database.start()
     assert_accounted_for(shop, task_id, 0)
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+@contextlib.contextmanager
+def host(number, database):
+    """A network namespace, whose only way out is a cable to a proxy for the database."""
+    name, first = f"gsi{os.getpid()}n{number}", (os.getpid() * 2 + number) % 2**14 * 4
+    near, far = (f"10.213.{first // 256}.{first % 256 + end}" for end in (1, 2))
+    with contextlib.ExitStack() as stack:
+        ip(f"netns add {name}")
+        stack.callback(ip, f"netns delete {name}")
+        ip(f"link add {name} type veth peer name eth0 netns {name}")
+        stack.callback(ip, f"link delete {name}")
+        ip(f"address add {near}/30 dev {name}")
+        ip(f"link set {name} up")
+        ip(f"-n {name} address add {far}/30 dev eth0")
+        ip(f"-n {name} link set eth0 up")
+        yield name, stack.enter_context(contextlib.closing(Proxy(database.socket, near)))
+
+
+@pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+def test_a_host_that_is_cut_off_leaves_only_its_item_in_doubt(mail, database, url, gate):
+    need(os.geteuid() == 0 and shutil.which("ip"), "needs root, and apt-get install iproute2")
+    shop = mail(task={"spread": True}, lease=LEASE)
+    with host(0, database) as cut, host(1, database) as other:
+        servers = [
+            shop.dispatcher(
+                *("ip", "netns", "exec", name),
+                env={"QUEUE": shop.sandbox.env["QUEUE"].replace(url, proxy.url(url, "postgres"))},
+            )
+            for name, proxy in (cut, other)
+        ]
+        task_id = shop.submit("Mail", n=COUNT, wait=list(range(20, COUNT)))
+        gate.wait_for(2)
+        ip(f"link set {cut[0]} down")
+        gate.open()
+        shop.wait_for(task_id)
+        ip(f"link set {cut[0]} up")
+        servers[0].wait_for_output("passed to another process")
+        assert [server.stop() for server in servers] == [0, 0]
+    assert_accounted_for(shop, task_id, 1)
 
 
 @on_sqlite

@@ -33,6 +33,8 @@ def search(
 ) -> list[TaskInfo]:
     wanted = [tasks.c[name] == label for name, label in labels.items() if label is not None]
     newest = sa.select(tasks).order_by(tasks.c.id.desc())
+    if statuses is None and len(wanted) > 1:
+        statuses = set(TaskStatus)
     if statuses is None or len(statuses) == 1:
         wanted += [tasks.c.status == status.value for status in statuses or ()]
         return infos(connection, newest.where(*wanted).offset(offset).limit(limit))

@@ -173,6 +173,7 @@ _index("status", _c.status, _c.id)
 _index("name", _c.name, _c.id)
 _index("name_status", _c.name, _c.status, _c.id)
 _index("owned", _c.owner, _c.id, where=_c.owner.is_not(None))
+_index("owned_name", _c.owner, _c.name, _c.status, _c.id, where=_c.owner.is_not(None))
 _index("owned_status", _c.owner, _c.status, _c.id, where=_c.owner.is_not(None))
 
 # Format 1 has these, and the indexes above take their place.

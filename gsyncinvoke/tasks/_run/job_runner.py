@@ -28,7 +28,7 @@ from .workers import Launcher, WorkersFailed
 
 # While it is busy, the runner looks this often for jobs of other names.
 _SCAN_INTERVAL = 0.01
-_QUICK_JOB = 0.001
+_QUICK_JOB = 0.002
 # When jobs come in quick succession, a few are left to gather, so that they share their commits.
 _GATHER_TIME = 0.004
 
