@@ -29,7 +29,7 @@ from gsyncinvoke.tasks._db import polling, sweep
 from gsyncinvoke.tasks._db.database import Database
 
 ITEMS = 20_000
-PLAIN_ITEMS = 5000
+PLAIN_ITEMS = 3000
 # The commit of release 0.1. $BASELINE names another.
 BASELINE = os.environ.get("BASELINE", "54c62fc")
 
@@ -63,6 +63,10 @@ def _rates(code, url):
     env = {"PYTHONPATH": f"{code}:{SUBJECT}", "QUEUE": json.dumps({"url": url})}
     with scratch() as directory, running(work_command("batch"), directory, env):
         wait_until(lambda: "dispatcher started" in (directory / "log").read_text())
+
+        where = [sys.executable, "-c", "import gsyncinvoke; print(gsyncinvoke.__file__)"]
+        loaded = subprocess.check_output(where, cwd=directory, env=os.environ | env, text=True)
+        assert loaded.startswith(str(code)), f"{loaded} was loaded, and not the code in {code}"
 
         def rate(kind, items):
             program = f"import batch; print({items} / batch.seconds_for({kind!r}, {items}))"

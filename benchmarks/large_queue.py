@@ -6,6 +6,7 @@ import statistics
 import threading
 import timeit
 from datetime import timedelta
+from itertools import accumulate
 from time import monotonic
 
 import sqlalchemy as sa
@@ -17,6 +18,8 @@ from gsyncinvoke.tasks._db import schema
 from gsyncinvoke.web import dashboard
 
 ROWS = int(os.environ.get("ROWS", 1_000_000))
+# To keep the run short, the export and the prune take only this many of the rows.
+SOME = ROWS // 10
 PAGES = (
     "/",
     "/tasks",
@@ -36,7 +39,7 @@ PAGES = (
 
 
 def _fill(url, rows):
-    """Task 1 has all the failed items. The others are done jobs of five owners."""
+    """Task 1 has all the failed items. The others are done jobs of five owners, some old."""
     tasks, engine = schema.tasks, sa.create_engine(url, poolclass=sa.NullPool)
     small = sa.Table("numbers", sa.MetaData(), sa.Column("n", sa.Integer))
     high, low = small.alias(), small.alias()
@@ -47,12 +50,14 @@ def _fill(url, rows):
         columns = [v if isinstance(v, sa.ColumnElement) else sa.literal(v) for v in values.values()]
         connection.execute(table.insert().from_select(list(values), numbers.add_columns(*columns)))
 
-    finished = {"status": "done", "params": "{}", "tallied": 1, "ended_at": 1000, "listed": 1}
+    finished = {"status": "done", "params": "{}", "tallied": 1, "listed": 1}
+    finished["ended_at"] = schema.Now()
     with engine.begin() as connection:
         small.create(connection)
         connection.execute(small.insert(), [{"n": n} for n in range(1000)])
         connection.execute(tasks.insert().values(name="Slow", total=rows, fail=rows, **finished))
         owner = sa.case(*((number % 5 == n, f"shop-{n}") for n in range(5)))
+        finished["ended_at"] = sa.case((number < SOME, 1000), else_=schema.Now())
         insert(tasks, name="do", owner=owner, is_job=1, total=1, success=1, **finished)
         item = sa.cast(number, sa.String)
         insert(schema.failures, task_id=1, number=number, item=item, error='"no"', in_doubt=False)
@@ -99,9 +104,11 @@ def _measure_reads(results, database, tasks, rows):
 
 def _measure_export(results, database, client):
     began = monotonic()
-    sizes = [chunk.count(b"\n") for chunk in client.get("/tasks/1/failures.csv").response]
-    assert sum(sizes) == ROWS + 1
-    results.add("The CSV of failed items, rows/s", database, ROWS / (monotonic() - began))
+    counts = accumulate(
+        chunk.count(b"\n") for chunk in client.get("/tasks/1/failures.csv").response
+    )
+    rows = next(count for count in counts if count > SOME)
+    results.add("The CSV of failed items, rows/s", database, rows / (monotonic() - began))
 
 
 def _measure_prune(results, database, tasks):
@@ -116,8 +123,8 @@ def _measure_prune(results, database, tasks):
     with contextlib.ExitStack() as stack:
         stack.callback(writer.join)
         stack.callback(stop.set)
-        assert tasks.prune(timedelta(days=1)) == ROWS + 1
-    results.add("prune, jobs/s", database, ROWS / (monotonic() - began))
+        assert tasks.prune(timedelta(days=1)) == SOME
+    results.add("prune, jobs/s", database, SOME / (monotonic() - began))
     results.add("The slowest submit during prune, ms", database, max(waits) * 1000)
 
 
