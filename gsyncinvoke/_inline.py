@@ -1,8 +1,11 @@
 """Calls that run in the caller's own process, for tests."""
 
+import asyncio
+import contextlib
 import math
 import os
 import pickle
+from collections.abc import Iterator
 from contextvars import Context, ContextVar
 from dataclasses import replace
 from typing import Any
@@ -13,6 +16,7 @@ from ._caller.invoker import calls_own_pool
 from ._caller.transport import Reply
 from ._caller.waiters import Steps
 from ._core import integration
+from ._core.batching import batched_methods
 from ._core.deadline import Deadline
 from ._core.discovery import PoolDefinition, resolve
 from ._core.driver import Driver, Worker
@@ -76,7 +80,7 @@ class Inline:
         worker.deadline.set(call.deadline)
         call.deadline = math.inf
         self._held[call] = worker
-        if call.size_limit and call.action in worker.runner.batching:
+        if call.size_limit and call.action in batched_methods(type(worker.runner.driver)):
             batch = BatchRun(call.action, self._limit)
             batch.load([b"".join(call.payload[0])])
             (outcome,) = self._run(call, batch.run, worker.runner, 0.0)
@@ -130,7 +134,8 @@ class Inline:
         worker = self._held[call]
         runner = worker.runner
         try:
-            return step(*args)
+            with _no_event_loop():
+                return step(*args)
         finally:
             call.stage = HELD if runner.is_pinned else ANSWERED
             if not runner.is_pinned:
@@ -156,6 +161,17 @@ class Inline:
             return pickle.loads(b"".join(payload[0]))
         except codec.PICKLE_ERRORS as error:
             raise codec.unreadable(action, error, is_result=is_result) from error
+
+
+@contextlib.contextmanager
+def _no_event_loop() -> Iterator[None]:
+    """A real worker has no running loop, so a method may start one, or use Django's ORM."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
 
 
 def _is_method_or_mock(member: object) -> bool:

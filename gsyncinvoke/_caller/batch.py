@@ -27,6 +27,9 @@ class Batch:
         for call in waiting:
             if call.action != first.action or call.batching is None:
                 continue
+            # If the reader's event loop stalls, it must hold up no caller outside that loop.
+            if call.waiter.loop is not first.waiter.loop:
+                continue
             if call is not first and (call.deadline <= now or call.waiter.is_cancelled()):
                 continue
             room -= call.payload[1] + _MEMBER_OVERHEAD

@@ -7,7 +7,7 @@ from time import monotonic
 from .._core.errors import Error
 from .._protocol import codec, frames, slots
 from .._protocol.frames import ASK, FAILURE, GRANT
-from .._protocol.table import Table
+from .._protocol.table import State, Table
 from .call import UNSENT, Call
 from .call_queue import CallQueue
 from .connections import Connection, unreachable
@@ -16,7 +16,7 @@ from .waiters import Steps
 
 # How often to try a slot whose worker is not listening.
 _CONNECT_INTERVAL = 0.02
-# How long a broadcast waits for a worker that is starting, before it leaves that one out.
+# How long a broadcast waits for a worker that begins to start later, before it leaves that one out.
 _START_TIMEOUT = 1.0
 
 
@@ -32,6 +32,7 @@ class SlotRequest:
     def send(self, start_timeout: float | None) -> Steps[bool]:
         """Leaves the call sent, refused or too late. False: the slot has no started worker."""
         call, queue, skip_at = self._call, self._queue, math.inf
+        first_worker = self._table.incarnation[self._slot]
         if self._send_if_free():
             return True
         call.payload = codec.copy_pieces(call.payload)
@@ -44,7 +45,7 @@ class SlotRequest:
             elif (outage := queue.find_outage()) is not None:
                 call.refused(outage)
             elif call.stage is UNSENT:
-                if start_timeout is not None:
+                if start_timeout is not None and self._has_gone(first_worker):
                     skip_at = min(skip_at, monotonic() + start_timeout)
                     if monotonic() >= skip_at or self._slot >= self._table.current_size():
                         return False
@@ -52,6 +53,11 @@ class SlotRequest:
             if call.stage is UNSENT:
                 call.time_passed(monotonic())
         return True
+
+    def _has_gone(self, incarnation: int) -> bool:
+        """One that was starting when the call arrived is awaited: it may have read old data."""
+        table, slot = self._table, self._slot
+        return table.incarnation[slot] != incarnation or table.state[slot] == State.EMPTY
 
     def _send_if_free(self) -> bool:
         queue, table = self._queue, self._table

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 from .errors import ConfigError
@@ -60,7 +60,7 @@ def batched(
                 raise results[0]
             return results[0]
 
-        setattr(run, _MARK, Batching(max_size, max_wait))
+        setattr(run, _MARK, (run, Batching(max_size, max_wait)))
         return run
 
     return decorate
@@ -68,11 +68,16 @@ def batched(
 
 def batched_methods(kind: type) -> dict[str, Batching]:
     members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
-    return {
-        name: vars(member)[_MARK]
-        for name, member in members.items()
-        if inspect.isfunction(member) and _MARK in vars(member)
-    }
+    found = {}
+    for name, member in members.items():
+        if inspect.isfunction(member) and _MARK in vars(member):
+            wrapper, found[name] = vars(member)[_MARK]
+            if wrapper is not member:
+                # That decorator would see every caller's input and result as those of one call.
+                raise ConfigError(
+                    f"{kind.__name__}.{name} has a decorator above @batched. Put @batched first."
+                )
+    return found
 
 
 def only_input(action: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -99,8 +104,9 @@ def _check_method(method: Any) -> None:
 
 
 def _check_results(action: str, returned: Any, count: int) -> Results:
-    # An array with a row for each input is welcome. Text and dicts only look like sequences.
-    if isinstance(returned, Iterable) and not isinstance(returned, (str, bytes, Mapping, set)):
+    # An array has a row for each input. Text, dicts and data frames only look as if they had.
+    is_iterable = isinstance(returned, Iterable) and not hasattr(returned, "columns")
+    if is_iterable and not isinstance(returned, (str, bytes, Mapping, Set)):
         if len(results := Results(returned)) == count:
             return results
         what = f"{len(results)} results"

@@ -20,6 +20,8 @@ _LIBRARIES = {
     "structlog": ("structlog", "structlog"),
 }
 
+_carried: dict[str, set[ContextVar[Any]]] = {}
+
 
 class Integration:
     """Subclass it, and put an instance in ``integrations=[...]``."""
@@ -58,6 +60,7 @@ class _Variable(Integration):
 
     def __init__(self, variable: ContextVar[Any]) -> None:
         self.variable = variable
+        _carried.setdefault(variable.name, set()).add(variable)
 
     def capture(self) -> tuple[Any] | None:
         # `get` without an argument would give the variable's default, and not say it is unset.
@@ -133,6 +136,20 @@ def combine(integrations: Sequence[Integration], carried: list[tuple[Any, ...]])
         else None
         for at, each in enumerate(integrations)
     )
+
+
+def reduce_variable(variable: ContextVar[Any]) -> tuple[Any, ...]:
+    """A function that is sent by value takes along the globals that it reads."""
+    if _carried.get(variable.name) != {variable}:
+        raise TypeError(
+            f"the ContextVar {variable.name!r} is in no pool's integrations, or shares its name"
+        )
+    return _carried_variable, (variable.name,)
+
+
+def _carried_variable(name: str) -> ContextVar[Any]:
+    (variable,) = _carried[name]
+    return variable
 
 
 def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:

@@ -1,11 +1,15 @@
 """Values to pickles and back, with errors that name what cannot travel."""
 
 import pickle
-from typing import Any
+from collections import ChainMap
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any, ClassVar
 
 import cloudpickle
 
 from .._core.errors import MessageTooLarge, SerializationError
+from .._core.integration import reduce_variable
 from .._core.message import Message
 from .._core.text import describe_error, type_name
 
@@ -21,6 +25,17 @@ _BLAME_DEPTH = 8
 # These need nothing of cloudpickle, whose pickler costs more to build than they do to pickle.
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _FRAME_HEADER = 9
+# How many values of a message are looked at for a string that is too long.
+_FIRST_VALUES = 24
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's, which also knows the context variables that integrations carry."""
+
+    dispatch_table: ClassVar[Any] = ChainMap(
+        {**cloudpickle.Pickler.dispatch_table.maps[0], ContextVar: reduce_variable},
+        *cloudpickle.Pickler.dispatch_table.maps[1:],
+    )
 
 
 class OverLimit(BaseException):
@@ -60,18 +75,26 @@ def _announced_length(piece: bytes) -> int:
 def encode_call(message: Message, limit: int) -> Payload:
     action, target, args, kwargs, carried = message
     is_plain = not (kwargs or carried) and type(target) in _PLAIN
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) not in _PLAIN:
+    for value in args:
+        if type(value) not in _PLAIN or (type(value) is str and len(value) > limit):
             is_plain = False
-        elif type(value) is str and len(value) > limit:
-            raise _too_large(len(value), limit, action, False)
     return _encode(message, is_plain, limit, action, False)
 
 
 def encode_result(value: object, limit: int, action: str) -> Payload:
-    if type(value) is str and len(value) > limit:
-        raise _too_large(len(value), limit, action, True)
-    return _encode(value, type(value) in _PLAIN, limit, action, True)
+    is_plain = len(value) <= limit if type(value) is str else type(value) in _PLAIN
+    return _encode(value, is_plain, limit, action, True)
+
+
+def _check_strings(value: object, limit: int) -> None:
+    """The pickler would first encode the whole of a string that is not ASCII."""
+    values: list[Any] = [value]
+    for each in values:
+        if (kind := type(each)) is str:
+            if len(each) > limit:
+                raise OverLimit(len(each))
+        elif (kind is tuple or kind is list or kind is dict) and len(values) < _FIRST_VALUES:
+            values += islice(each.values() if kind is dict else each, _FIRST_VALUES - len(values))
 
 
 def _encode(value: object, is_plain: bool, limit: int, action: str, is_result: bool) -> Payload:
@@ -79,7 +102,8 @@ def _encode(value: object, is_plain: bool, limit: int, action: str, is_result: b
         return [data], size
     pieces = Pieces(limit)
     try:
-        cloudpickle.Pickler(pieces, 5).dump(value)
+        _check_strings(value, limit)
+        _Pickler(pieces, 5).dump(value)
     except OverLimit as over:
         raise _too_large(over.args[0], limit, action, is_result) from None
     except PICKLE_ERRORS as error:
@@ -115,7 +139,7 @@ def _blame(value: object, limit: int, depth: int = 0) -> str:
         parts: Any = value
         for part in parts.values() if kind is dict else parts:
             try:
-                cloudpickle.Pickler(Pieces(limit), 5).dump(part)
+                _Pickler(Pieces(limit), 5).dump(part)
             except OverLimit:
                 break
             except PICKLE_ERRORS:

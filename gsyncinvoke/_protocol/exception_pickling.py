@@ -86,16 +86,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._indexes.get(id(value))
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, BaseException) and not _reduces_itself(type(value)):
-            return _reduce(type(value), *_parts(value))
-        return super().reducer_override(value)
+        kind = type(value)
+        if not isinstance(value, BaseException) or kind in copyreg.dispatch_table:
+            return super().reducer_override(value)
+        if not _written_in_python(kind, "__reduce__", "__reduce_ex__"):
+            return _reduce(kind, *_parts(value))
+        reduced = value.__reduce_ex__(5)
+        if isinstance(reduced, str) or not all(type(arg) is str for arg in value.args):
+            return reduced
+        # urllib3's errors, for one, rebuild themselves with another text.
+        return _rebuild_with_text, (*reduced[:2], value.args), *reduced[2:]
 
 
 class _Remains:
     """Pickles as an exception with these arguments and attributes."""
 
-    def __init__(self, kind: type, args: tuple[Any, ...], state: dict[str, Any]) -> None:
-        self._parts = kind, args, state
+    def __init__(
+        self, kind: type, maker: Any, args: tuple[Any, ...], state: dict[str, Any]
+    ) -> None:
+        self._parts = kind, maker, args, state
 
     def __reduce__(self) -> Any:
         return _reduce(*self._parts)
@@ -125,9 +134,10 @@ class _Salvage:
             return None
 
     def exception(self, error: BaseException, path: str, depth: int) -> _Remains:
-        args, state = _parts(error)
+        maker, args, state = _parts(error)
         return _Remains(
             type(error),
+            maker,
             tuple(self._part(arg, f"{path}args[{at}]", depth) for at, arg in enumerate(args)),
             {name: self._part(part, f"{path}{name}", depth) for name, part in state.items()},
         )
@@ -154,25 +164,29 @@ def _written_in_python(kind: type, *methods: str) -> bool:
     return any(isinstance(getattr(kind, name), FunctionType) for name in methods)
 
 
-def _reduces_itself(kind: type) -> bool:
-    return kind in copyreg.dispatch_table or _written_in_python(kind, "__reduce__", "__reduce_ex__")
-
-
-def _parts(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments and attributes, as the nearest built-in base class sees them."""
+def _parts(error: BaseException) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """What makes it, its arguments and its attributes, as its nearest base in C sees them."""
     base: Any = type(error)
     while _written_in_python(base, "__reduce__"):
         base = base.__base__
-    _, args, *rest = base.__reduce__(error)
+    maker, args, *rest = base.__reduce__(error)
     state = dict(rest[0] or {}) if rest else {}
     for name in copyreg._slotnames(type(error)):  # type: ignore[attr-defined]
         if hasattr(error, name):
             state[name] = getattr(error, name)
-    return args, state
+    return maker, args, state
 
 
-def _reduce(kind: type, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
-    return _rebuild, (kind, args), state or None, None, None, _restore
+def _reduce(kind: type, maker: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    # A class in C may have a maker of its own, as pydantic's ValidationError has.
+    how = (_rebuild, (kind, args)) if maker is kind else (maker, args)
+    return *how, state or None, None, None, _restore
+
+
+def _rebuild_with_text(maker: Any, args: tuple[Any, ...], texts: tuple[str, ...]) -> Any:
+    if isinstance(error := maker(*args), BaseException):
+        BaseException.__setattr__(error, "args", texts)
+    return error
 
 
 def _rebuild(kind: Any, args: tuple[object, ...]) -> Any:

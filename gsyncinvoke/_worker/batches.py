@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.batching import Inputs, Results, only_input
-from .._core.errors import Error
+from .._core.errors import ConfigError, Error
 from .._core.message import Message
 from .._protocol import codec, remote_errors
-from .._protocol.frames import FAILURE, VALUE
+from .._protocol.frames import ABORT, FAILURE, VALUE
 from .alarm import DeadlineReached
 from .call_runner import CallRunner
 
@@ -52,9 +52,16 @@ class BatchRun:
         kind, value = runner.start(message, waited)
         if kind == FAILURE:
             return [self._failure(value, may_have_run=runner.has_started)] * len(self._inputs)
-        if type(value) is not Results:
-            # It is the answer of on_exception, and so the answer to each call.
+        if runner.has_recovered:
             return [self._value(value)] * len(self._inputs)
+        if type(value) is not Results or len(value) != len(self._inputs):
+            if runner.is_pinned:
+                runner.resume(ABORT, None)
+            error = ConfigError(
+                f"Something has replaced or wrapped the batched method {self._action!r}. If the "
+                "code has changed, reload the server."
+            )
+            return [self._failure(error, may_have_run=True)] * len(self._inputs)
         for result in value:
             runner.note_error(result)
         return [

@@ -40,6 +40,8 @@ class CallRunner:
         self.is_session = False
         # Whether the last step reached the method. If not, a caller may safely try again.
         self.has_started = False
+        # Whether the last call's reply is what on_exception returned.
+        self.has_recovered = False
         self.needs_rebuild = False
         self._name = definition.settings.name
         self._integrations = definition.integrations
@@ -67,7 +69,7 @@ class CallRunner:
 
     def start(self, message: Message, waited: float) -> Reply:
         action, target, args, kwargs, carried = message
-        self.has_started = self.is_session = False
+        self.has_started = self.has_recovered = self.is_session = False
         self._request = self.driver.request = Request(action, args, kwargs, self._deadline)
         if self._integrations:
             self._call_context = self._template.copy()
@@ -147,6 +149,7 @@ class CallRunner:
                 value = self._recover(error, None)
             else:
                 value = self._recover(_wrap(error), error)
+        self.has_recovered = True
         is_last_item = work == self._next_item and value is not None
         return (ITEM if is_last_item else VALUE), value
 

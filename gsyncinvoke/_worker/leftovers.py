@@ -5,6 +5,7 @@ The check cannot tell what is harmless, and need not: a wrong guess only costs a
 """
 
 import _socket
+import contextlib
 import fcntl
 import gc
 import locale
@@ -25,9 +26,12 @@ from .._os.child_main import PACKAGE, all_objects
 
 # A thread that has been joined stays in the kernel's list for a moment.
 _THREAD_EXIT_WAIT = 0.1
+# An epoll or kqueue descriptor has no type.
+_KINDS = {stat.S_IFSOCK: "a socket", stat.S_IFIFO: "a pipe", stat.S_IFCHR: "a device"}
 _HARMLESS_DEVICES = (os.devnull, "/dev/random", "/dev/urandom", "/dev/zero")
 
 _LOCK = type(native.allocate_lock())
+_RLOCK = type(native.RLock())
 
 FileIdentity = tuple[int, int]
 
@@ -77,7 +81,9 @@ class Baseline:
             if (found.st_dev, found.st_ino) in own or stat.S_ISDIR(found.st_mode):
                 continue
             if not stat.S_ISREG(found.st_mode):
-                return "a socket" if stat.S_ISSOCK(found.st_mode) else "a pipe or a device"
+                return _KINDS.get(stat.S_IFMT(found.st_mode), "an event loop")
+            if _holds_file_lock(fd):
+                return "a locked file"
             is_log = flags & os.O_ACCMODE == os.O_WRONLY and flags & os.O_APPEND
             if flags & os.O_ACCMODE != os.O_RDONLY and not is_log:
                 return "a file for writing"
@@ -112,6 +118,13 @@ def _count_native_threads() -> int:
 
 def _descriptors() -> list[int]:
     return [int(name) for name in os.listdir("/dev/fd")]
+
+
+def _holds_file_lock(fd: int) -> bool:
+    """Only Linux says so."""
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/self/fdinfo/{fd}", "rb") as file:
+        return b"\nlock:" in file.read()
+    return False
 
 
 def _identities(files: Iterable[int | str]) -> set[FileIdentity]:
@@ -152,15 +165,31 @@ def _process_state() -> dict[str, object]:
 def _unfinished_object() -> str | None:
     """These have no descriptor that would show them."""
     connection: Any = getattr(sys.modules.get("_sqlite3"), "Connection", ())
+    shared_lock: Any = getattr(sys.modules.get("multiprocessing.synchronize"), "SemLock", ())
     # Before Python 3.13, a thread holds a lock for as long as it lives.
     own_locks = [*native.wakeup_locks, getattr(threading.main_thread(), "_tstate_lock", None)]
+    kinds = (_LOCK, _RLOCK, threading.Semaphore, shared_lock, connection)
     for each in all_objects():
-        if type(each) is _LOCK:
-            if each.locked() and not any(each is own for own in own_locks):
+        # Not isinstance, which would run the code of a proxy.
+        if not issubclass(type(each), kinds) or any(each is own for own in own_locks):
+            continue
+        if not isinstance(each, connection):
+            if _may_be_held(each):
                 return "a lock is still held"
-        elif issubclass(type(each), connection) and _is_in_transaction(each):
+        elif _is_in_transaction(each):
             return "an SQLite transaction is still open"
     return None
+
+
+def _may_be_held(lock: Any) -> bool:
+    if type(lock) is _LOCK:
+        return bool(lock.locked())
+    if type(lock) is _RLOCK:
+        return bool(lock._is_owned())
+    if isinstance(lock, threading.Semaphore):
+        # Only a bounded one knows where it began.
+        return lock._value != getattr(lock, "_initial_value", None)
+    return bool(lock._semlock._count() > 0)
 
 
 def _is_in_transaction(connection: Any) -> bool:

@@ -62,5 +62,6 @@ class Carrier(Kit):
 
 
 tenant = Tenant()
+read_by_value = lambda: request_id.get()  # noqa: E731
 sync = SyncInvoker(Carrier, workers=1, kill_after=1000, integrations=[request_id, tenant])
 other = SyncInvoker(Carrier, name="other", workers=1, integrations=[request_id])

@@ -5,8 +5,10 @@ import contextlib
 import contextvars
 import ctypes
 import decimal
+import fcntl
 import io
 import logging
+import multiprocessing
 import os
 import signal
 import socket
@@ -65,6 +67,26 @@ def held_lock():
     lock.acquire()
 
 
+def held_reentrant_lock():
+    kept.append(lock := threading.RLock())
+    lock.acquire()
+
+
+def held_semaphore():
+    kept.append(semaphore := threading.Semaphore(3))
+    semaphore.acquire()
+
+
+def held_lock_of_processes():
+    kept.append(lock := multiprocessing.get_context("fork").Lock())
+    lock.acquire()
+
+
+def locked_file():
+    kept.append(file := open(os.environ["SANDBOX"] + "/starts"))  # noqa: SIM115
+    fcntl.flock(file, fcntl.LOCK_EX)
+
+
 def helper_process():
     kept.append(subprocess.Popen(["sleep", "600"]))
 
@@ -103,6 +125,10 @@ DIRTY = [
     native_thread,
     event_loop_with_a_task,
     held_lock,
+    held_reentrant_lock,
+    held_semaphore,
+    held_lock_of_processes,
+    locked_file,
     helper_process,
     working_directory,
     environment,

@@ -38,6 +38,7 @@ def test_calls_functions_streams_and_sessions(sync, sandbox):
         assert await asyncio.gather(*map(sync.ainvoke().echo, range(20))) == list(range(20))
         with pytest.raises(ZeroDivisionError):
             await sync.ainvoke().apply(lambda _: 1 / 0)
+        assert await sync.ainvoke().apply(lambda _: asyncio.run(asyncio.sleep(0, 1))) == 1
         assert inspect.iscoroutinefunction(add := sync.aoffload(timeout=30)(lambda a, b: a + b))
         assert await add(1, b=2) == 3
         assert [n async for n in sync.aoffload(numbers)()] == [1, 2]

@@ -1,6 +1,7 @@
 """Callers that wait for one batched method are served by one run, and each gets its own answer."""
 
 import asyncio
+import functools
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from gsyncinvoke import (
     InvokeTimeout,
     MessageTooLarge,
     SerializationError,
+    SyncInvoker,
     WorkerLost,
     batched,
 )
@@ -149,6 +151,36 @@ def test_the_others_are_answered_when_the_reader_gives_up(serve, sandbox, gate, 
     sync = serve("batching", cancel_abandoned=True)
     sync.invoke().echo(0)
     assert (asyncio.run(main()), sizes(), sync.worker_info()[0].timeouts) == (2, [3], 0)
+
+
+def test_a_stalled_event_loop_holds_up_no_other_caller(serve, sandbox, gate, background):
+    async def main():
+        stalled = asyncio.create_task(sync.ainvoke(60).each("stalled"))
+        await asyncio.to_thread(sandbox.wait_for_waiting, 1)
+        other = background(sync.invoke(60).each, "other")
+        sandbox.wait_for_waiting(2)
+        gate.open()
+        return other.result(), await stalled
+
+    sync = serve("batching")
+    background(sync.invoke(60).hold, gate.path)
+    gate.wait_for()
+    assert asyncio.run(main()) == ("other", "stalled")
+
+
+def test_no_caller_gets_the_results_of_the_whole_batch(serve):
+    def wrap(method):
+        return functools.wraps(method)(lambda *args: str(method(*args)))
+
+    class Wrapped(Driver):
+        each = wrap(batched(4)(lambda self, inputs: inputs))
+
+    with pytest.raises(ConfigError, match="Put @batched first"), inline(SyncInvoker(Wrapped)):
+        pass
+    sync = serve("batching")
+    sync.invoke().apply(lambda driver: setattr(driver, "each", wrap(driver.each)))
+    with pytest.raises(ConfigError, match="replaced or wrapped"):
+        sync.invoke().each(1)
 
 
 def test_max_wait_fills_a_batch_and_holds_up_no_other_call(serve, sandbox, sizes):

@@ -83,6 +83,16 @@ def test_a_worker_that_stays_busy_never_runs_it(serve, sandbox, gate, background
     assert lines(sandbox.path / "calls") == ["next"]
 
 
+def test_a_worker_that_is_starting_is_awaited(serve, sandbox, gate):
+    sync = serve()
+    sandbox.write("slow-start", "")
+    os.kill(sync.worker_info()[0].pid, signal.SIGKILL)
+    gate.wait_for()
+    with pytest.raises(PoolBusy) as caught:
+        sync.broadcast(tools.BRIEF).apply(index)
+    assert (caught.value.may_have_run, lines(sandbox.path / "calls")) == (True, ["1"])
+
+
 def test_a_worker_that_cannot_start_is_left_out(serve, sandbox):
     sync = serve()
     broken = sandbox.write("broken", "")

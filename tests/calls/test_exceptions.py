@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import http.server
 import pickle
+import socket
 import sys
 import threading
 import traceback
@@ -11,6 +12,7 @@ import urllib.error
 import urllib.request
 
 import psycopg2.errors
+import pydantic
 import pytest
 import requests
 import tools
@@ -167,6 +169,25 @@ def test_the_errors_of_http_libraries_can_be_caught(catch):
     assert "HTTP Error 503: Service Unavailable" in "".join(traceback.format_exception(refused))
     assert type(torn) is requests.exceptions.ChunkedEncodingError
     assert "InvalidChunkLength(got length b'not a length" in str(torn)
+
+
+def test_a_refused_connection_keeps_its_host(catch):
+    def get():
+        (session := requests.Session()).trust_env = False
+        session.get(f"http://127.0.0.1:{port}")
+
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        port = unlistening.getsockname()[1]
+        error = catch(get)
+    assert type(error) is requests.ConnectionError
+    assert str(error).startswith(f"HTTPConnectionPool(host='127.0.0.1', port={port}): Max retries")
+
+
+def test_a_validation_error_arrives_whatever_its_input_was(catch):
+    for make in (lambda: "x", lambda: threading.Lock()):
+        error = catch(lambda make=make: pydantic.TypeAdapter(int).validate_python(make()))
+        assert (type(error), error.errors()[0]["type"][:4]) == (pydantic.ValidationError, "int_")
 
 
 def test_a_groups_members_keep_their_tracebacks_and_causes(catch):

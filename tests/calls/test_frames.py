@@ -100,6 +100,7 @@ def test_the_limit_refuses_exactly_what_is_over_it(value):
     [
         lambda: "x" * 2**26,
         lambda: "é" * 2**26,
+        lambda: [{"text": "é" * 2**26}],
         lambda: {"page": SimpleNamespace(text="x" * 2**26)},
         lambda: [bytes(2**26)],
         lambda: [bytes([n % 256]) * 2**10 for n in range(2**16)],

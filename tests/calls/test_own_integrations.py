@@ -28,7 +28,7 @@ def test_a_variable_has_the_callers_value_and_nothing_reaches_the_next_call(app)
     def calls():
         app.request_id.set("a1")
         assert app.sync.invoke().read() == ("a1", "kept")
-        assert app.sync.offload(lambda: sys.modules["carrying"].request_id.get())() == "a1"
+        assert app.sync.offload(app.read_by_value)() == "a1"
         stream = app.sync.invoke().read_lazily()
         app.request_id.set("b2")
         assert list(stream) == ["a1", "a1"]
