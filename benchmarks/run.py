@@ -7,6 +7,7 @@ import calls
 import campaign
 import chart
 import growth
+import integrations
 import large_queue
 import quick_jobs
 import real_work
@@ -18,6 +19,7 @@ SECTIONS = {
         real_work.real_work,
         *(calls.calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
+        *(integrations.integrations, integrations.cancelling),
         *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
         *(quick_jobs.jobs, quick_jobs.idle, quick_jobs.spread),
         *(campaign.campaign, large_queue.large_queue),

@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
@@ -21,6 +21,8 @@ DJANGO_TEST_VARIABLE = "GSYNCINVOKE_DJANGO_TESTS"
 
 # The modules that attach(), serving() or -A named.
 named_modules: list[str] = []
+# The last serving() runs tasks in whatever Flask application its workers have found.
+runs_unchecked_tasks = False
 
 
 def before_import(modules: list[str]) -> None:
@@ -69,15 +71,24 @@ def find_factory(modules: Iterable[str]) -> str | None:
     return next((each.strip() for each in modules if "(" in each.partition(":")[2]), None)
 
 
-def environment_for_tests(given: Mapping[str, str]) -> dict[str, str]:
+def is_django_testing() -> bool:
+    """Django's runner and pytest-django both leave this mark.
+
+    Not mail.outbox, which a site that uses the locmem backend has too.
+    """
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
+
+
+def environment_for_tests(*, names_application: bool, run_tasks: bool) -> dict[str, str]:
     """What tells the workers of serving() that this process is running tests."""
-    environment: dict[str, str] = {}
-    if hasattr(sys.modules.get("django.core.mail"), "outbox"):
-        environment |= _part("django_tests").environment()
+    global runs_unchecked_tasks
+    flask: dict[str, str] = {}
     # Whoever names the application has chosen its database.
-    if "flask" in sys.modules and "FLASK_APP" not in given:
-        environment |= _part("flask_tests").environment()
-    return environment
+    if "flask" in sys.modules and not names_application:
+        flask = _part("flask_tests").environment()
+    runs_unchecked_tasks = run_tasks and not (flask or names_application)
+    return flask | (_part("django_tests").environment() if is_django_testing() else {})
 
 
 def environment_of_command(command: Sequence[str]) -> dict[str, str]:

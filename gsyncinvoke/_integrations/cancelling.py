@@ -60,12 +60,14 @@ class Watcher:
 
 def _find_cancel(connection: Any, connect: Connect) -> Callable[[], object] | None:
     """By what the connection can do, because tracing libraries wrap it in classes of their own."""
+    if hasattr(connection, "run_async"):  # It belongs to an event loop.
+        return None
     if hasattr(connection, "interrupt"):  # sqlite3
         return lambda: connection.interrupt()
     if hasattr(connection, "cancel_safe"):  # psycopg 3.2 and later
         return lambda: connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
     if hasattr(connection, "cancel"):  # psycopg2, and earlier psycopg 3
-        return lambda: connection.closed or connection.cancel()
+        return lambda: getattr(connection, "closed", False) or connection.cancel()
     if hasattr(connection, "_backend_key_data"):  # pg8000
         return lambda: _send_cancel_request(connection._usock, connection._backend_key_data)
     # The id is read now: these connections are not safe to touch from another thread.
@@ -96,6 +98,8 @@ def _end_interrupt(connection: Any, call: RunningCall) -> None:
         return
     import sqlite3
 
+    if not isinstance(connection, sqlite3.Connection):
+        return
     try:
         connection.execute("SELECT 1").close()
     except sqlite3.OperationalError:

@@ -3,22 +3,20 @@
 import functools
 import json
 import os
-import sys
 from typing import Any
 
 from django.db import connections
 from django.db.utils import ConnectionHandler
 
 from .._core.errors import ConfigError
-from .._core.frameworks import DJANGO_TEST_VARIABLE
+from .._core.frameworks import DJANGO_TEST_VARIABLE, is_django_testing
 
 _INLINE = "or run the calls in the test's own process with gsyncinvoke.testing.inline(sync)."
 
 
 def is_test_run() -> bool:
-    """Django's runner and pytest-django both make mail.outbox. Their workers get the variable."""
-    mail = sys.modules.get("django.core.mail")
-    return hasattr(mail, "outbox") or DJANGO_TEST_VARIABLE in os.environ
+    """In the tests' own process, and in the workers that it starts."""
+    return is_django_testing() or DJANGO_TEST_VARIABLE in os.environ
 
 
 def database_names() -> dict[str, str] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from flask import Flask
 
-from .._core import context
+from .._core import context, frameworks
 from .._core.errors import ConfigError
 from .._core.integration import LibraryIntegration
 from . import flask_app, flask_tests, queues
@@ -71,6 +71,12 @@ class FlaskIntegration(LibraryIntegration):
     def check_queue(self, url: str) -> None:
         if flask_tests.is_test_run():
             queues.check_is_for_tests(url)
+            if frameworks.runs_unchecked_tasks and context.bindings():
+                raise ConfigError(
+                    "serving() began before the test's Flask application existed, so tasks might "
+                    "run against the real database. Build the application first, or name it: "
+                    "serving(\"shop:create_app('test')\")."
+                )
 
 
 create = FlaskIntegration

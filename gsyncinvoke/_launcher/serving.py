@@ -36,8 +36,11 @@ def serving(
         raise ConfigError("Name the modules that make the pools: serving('drivers').")
     _check_env({} if env is None else env)
     spec = Spec(check_modules(modules), frameworks.find_factory(modules), run_tasks=run_tasks)
-    env = {**frameworks.environment_for_tests(env or {}), **(env or {})}
-    with serve(spec, temp_dir, env=env):
+    given = dict(env or {})
+    for_tests = frameworks.environment_for_tests(
+        names_application=bool(spec.application or "FLASK_APP" in given), run_tasks=run_tasks
+    )
+    with serve(spec, temp_dir, env=for_tests | given):
         yield
 
 

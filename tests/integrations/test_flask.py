@@ -119,6 +119,19 @@ with pytest.raises(ConfigError, match="run_tasks=False"), serving("shop:create_a
     )
 
 
+def test_tasks_are_refused_if_the_workers_are_older_than_the_tests_application(sandbox):
+    run_test(
+        sandbox,
+        """
+app.testing = False
+with serving("shop.pools"), create_app("test").app_context():
+    with pytest.raises(ConfigError, match="Build the application first"):
+        tasks.submit(Add)
+""",
+        FLASK_APP=PROD,
+    )
+
+
 def test_an_application_that_names_no_framework_is_not_loaded_further(sandbox):
     sandbox.write(
         "plain.py",

@@ -1,3 +1,4 @@
+from django.core import mail
 from django.http import JsonResponse
 from django.urls import path
 from django.utils import timezone, translation
@@ -6,6 +7,8 @@ from .pools import sync
 
 
 def describe(request):
+    # This makes mail.outbox, as a test run does.
+    mail.get_connection("django.core.mail.backends.locmem.EmailBackend")
     call = sync.invoke(60)
     with translation.override("de"), timezone.override("Asia/Tokyo"):
         first = call.describe()
