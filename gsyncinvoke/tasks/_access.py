@@ -61,6 +61,8 @@ class Access:
             target = self.run(
                 "read", lambda store: joining.server_target(store.database, connection.engine.url)
             )
+            if found := self.run("read", lambda store: joining.duplicate_of(store.database, row)):
+                return found
         hub = native.current_hub()
         if hub is None or connection.dialect.driver in _COOPERATIVE:
             return joining.submit(connection, target, row)

@@ -22,7 +22,7 @@ class Job(Generic[P, R]):
         self._submit = submit
         self._signature = inspect.signature(function)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> int:

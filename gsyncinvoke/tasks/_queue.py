@@ -184,7 +184,7 @@ class TaskQueue:
         values.check_label("name", name)
         values.check_label("owner", owner)
         row = {**self._registry.make_row(task_or_job, params), "owner": owner}
-        schedule = Schedule(cron, tz, row)
+        schedule = Schedule(cron, str(tz), row)
         schedule.check()
         if self._config.schedules.setdefault(name or schedule.task, schedule) != schedule:
             raise ConfigError(

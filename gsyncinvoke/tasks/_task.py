@@ -1,6 +1,8 @@
 """Task: the user's code for one kind of batch work."""
 
+import contextlib
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 from .._core.driver import Worker
@@ -55,10 +57,14 @@ class SlowDown(Error):
 
     __module__ = "gsyncinvoke.tasks"
 
-    def __init__(self, seconds: float) -> None:
-        check_seconds("SlowDown's argument", seconds, zero=True)
+    def __init__(self, seconds: float | str | timedelta) -> None:
+        number = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        # A Retry-After header is text, and a wait that is computed from a clock may have passed.
+        with contextlib.suppress(TypeError, ValueError):
+            number = max(float(number), 0.0)
+        check_seconds("SlowDown's argument", number, zero=True)
         super().__init__(seconds)
-        self.seconds = seconds
+        self.seconds = float(number)
 
 
 class ItemFailed(Error):

@@ -1,5 +1,6 @@
 """A task and jobs whose options the tests choose. $SETUP has them, as JSON."""
 
+import contextlib
 import json
 import os
 import time
@@ -30,6 +31,11 @@ def act(task_id, item, how):
         tools.segfault()
     if has("hang"):
         time.sleep(1000)
+    if has("overrun"):
+        while True:
+            with contextlib.suppress(BaseException):
+                tools.note("overruns", time.monotonic())
+                time.sleep(0.01)
     if has("time_out"):
         tools.time_out()
     if has("slow_down") and is_first():
@@ -67,6 +73,8 @@ class Mail(Task):
     def on_worker_start(self, worker):
         if tools.exists("start-slow"):
             raise SlowDown(0.2)
+        if tools.exists("start-waits"):
+            tools.wait_at("gate")
         if tools.exists("start-broken"):
             raise ConnectionError("the provider is down")
 

@@ -3,6 +3,7 @@
 import inspect
 import signal
 import sys
+import time
 from collections import Counter
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -11,7 +12,7 @@ from itertools import pairwise
 import pytest
 from databases import make_engine
 from harness import freeze, lines, wait_for_death, wait_until
-from tasking import LEASE, kill_at_once, on_sqlite
+from tasking import LEASE, kill_at_once, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, TaskQueue
@@ -102,6 +103,52 @@ def test_a_long_job_keeps_its_lease_and_a_frozen_host_loses_it(mail, sandbox, ga
         process.resume()
     shop.wait_for(shop.submit("send", item=1))
     assert (shop.tasks.get(job_id), len(shop.tries(0))) == (before, 2)
+
+
+@on_servers
+def test_a_lock_on_one_jobs_row_puts_no_job_in_doubt(mail, gate):
+    shop = mail(job={}, lease=LEASE)
+    ids = [shop.tasks.submit("send", {"wait": [0]}, key=key) for key in "ab"]
+    dispatcher = shop.dispatcher()
+    gate.wait_for(2)
+    with make_engine(shop.url).connect() as connection:
+        assert shop.tasks.submit("send", key="b", connection=connection) == ids[1]
+        connection.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {ids[0]}")
+        gate.open()
+        dispatcher.wait_for_output("waits for the database")
+        until = time.time() + 2 * LEASE
+        wait_until(lambda: time.time() > until)
+    assert [shop.wait_for(each).success for each in ids] == [1, 1]
+
+
+SLOW_DATABASE = """
+import time, sqlalchemy as sa
+sa.event.listen(sa.Engine, "before_cursor_execute", lambda *_: time.sleep(0.01))
+"""
+
+
+@pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+def test_a_job_of_a_newer_version_holds_up_no_other(mail, sandbox):
+    shop = mail(job={"version": 2})
+    newer = shop.submit("send")
+    other = shop.submit("ended", task_id=newer)
+    sandbox.write("site/sitecustomize.py", SLOW_DATABASE)
+    path = f"{sandbox.path}/site:{sandbox.env['PYTHONPATH']}"
+    shop.dispatcher(env={"SETUP": '{"job": {}}', "PYTHONPATH": path})
+    shop.wait_for(other)
+    assert shop.tasks.get(newer).status == "pending"
+
+
+@on_sqlite
+def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, sandbox):
+    shop = mail(job={"item_timeout": LEASE})
+    first = shop.tasks.submit("send", {"overrun": [0]}, lock="x")
+    second = shop.tasks.submit("ended", {"task_id": first}, lock="x")
+    shop.dispatcher()
+    shop.wait_for(first, "failed")
+    wait_for_death(shop.tries(0)[0].pid)
+    last_sign = (sandbox.path / "overruns").stat().st_mtime
+    assert last_sign < shop.wait_for(second).started_at.timestamp()
 
 
 def test_steering_a_job(mail, gate):
@@ -229,7 +276,7 @@ def test_arguments_are_stored_by_name(tmp_path):
         """Its own words."""
         return a, b, rest, self, more
 
-    assert (odd(1), odd.__doc__) == ((1, 2, (), None, {}), "Its own words.")
+    assert (odd(1, self=3), odd.__doc__) == ((1, 2, (), 3, {}), "Its own words.")
     assert list(inspect.signature(odd).parameters)[:2] == ["a", "b"]
     stored = tasks.get(odd.submit(1, 3, 4, 5, self=6, x=7)).params
     assert stored == {"a": 1, "b": 3, "rest": [4, 5], "self": 6, "x": 7}

@@ -114,6 +114,23 @@ def test_a_released_dispatcher_finishes_its_task_across_the_migration(
     assert (shop.column(1, "attempt"), f"Count {new} started" in old.output) == (1, False)
 
 
+def test_a_retry_by_a_released_process_keeps_locks_and_totals_right(shop, sandbox, gate, released):
+    script = "from jobs import *; tasks.search(); tools.wait_at('gate'); tasks.retry(1)"
+    old_web_worker = sandbox.start(sys.executable, "-c", script, env=released)
+    gate.wait_for()
+    shop.tasks.submit("Count", {"n": 2, "false": [1]}, lock="import")
+    shop.submit(n=1)
+    shop.dispatcher()
+    wait_until(lambda: shop.column(1, "tallied") and shop.column(2, "tallied"))
+    sandbox.write("mended", "")
+    gate.open()
+    assert old_web_worker.wait() == 0
+    assert shop.wait_for(1).success == 2
+    shop.wait_for(shop.tasks.submit("Count", lock="import"))
+    stats = shop.tasks.stats()
+    assert (stats.by_status["done"], stats.failed_items) == (3, 0)
+
+
 KILLED = """
 import os, sqlalchemy as sa, jobs
 @sa.event.listens_for(sa.Engine, "after_cursor_execute")

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 from databases import execute
@@ -157,12 +158,17 @@ def test_two_dispatchers_share_one_rate(mail, gate):
     assert (last - first).total_seconds() >= 39 / 20
 
 
-def test_a_low_rate_holds_no_process(mail):
+def test_a_low_rate_holds_no_process_and_reserves_nothing_until_it_has_workers(mail, gate):
     shop = mail(task={"rate": 1 / 3000})
     task_id = shop.submit("Mail", n=2)
     shop.dispatcher().wait_for_output("it keeps to its rate")
     assert shop.wait_for(task_id, "pending").success == 1
+    ((before,),) = shop.sql("SELECT next_at FROM gsyncinvoke_rates")
+    shop.sandbox.write("start-waits", "")
     shop.let_an_hour_pass()
+    gate.wait_for()
+    assert shop.sql("SELECT next_at FROM gsyncinvoke_rates")[0][0] < before
+    gate.open()
     shop.assert_each_ran_once(task_id, 2)
 
 
@@ -331,8 +337,11 @@ def test_a_bad_option_is_refused(options, words):
 
 
 def test_slow_down_takes_seconds():
-    with pytest.raises(ConfigError, match="number of seconds"):
-        SlowDown("30")
+    given = (2, " 30", -0.2, timedelta(minutes=1))
+    assert [SlowDown(each).seconds for each in given] == [2, 30, 0, 60]
+    for bad in (None, "soon", float("nan"), float("inf")):
+        with pytest.raises(ConfigError, match="number of seconds"):
+            SlowDown(bad)
 
 
 def test_an_attribute_that_looks_like_an_option_gets_a_warning(caplog):

@@ -235,7 +235,7 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
     blocked = (
         "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
         if is_postgresql
-        else "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO gsync%'"
+        else "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO %gsync%'"
     )
     with make_engine(shop.url).connect() as rival:
         # Each server sacrifices the transaction that noticed first, or has written less.

@@ -83,7 +83,10 @@ def _hold(connection: sa.Connection, holder: str, ms: int, found: list[Any]) -> 
 
 
 def renew(connection: sa.Connection, holder: str, ms: int, ids: Collection[int]) -> None:
-    connection.execute(_RENEW, [{"job": job_id, "me": holder, "lease": ms} for job_id in ids])
+    """In a transaction. A row that is locked is left out: nobody can end its lease either."""
+    free = sa.select(tasks.c.id).where(tasks.c.id.in_(ids)).with_for_update(skip_locked=True)
+    for job_id in connection.scalars(free).all():
+        connection.execute(_RENEW, {"job": job_id, "me": holder, "lease": ms})
 
 
 def finish(connection: sa.Connection, holder: str, ended: list[tuple[Any, str | Failure]]) -> None:

@@ -55,6 +55,13 @@ def sqlite_target(database: Database, connection: sa.Connection) -> Target:
     return Target(ours)
 
 
+def duplicate_of(database: Database, row: dict[str, Any]) -> int | None:
+    """On MySQL, an insert that meets the key would lock the other task until the user commits."""
+    if row["task_key"] is None or database.url.get_backend_name() not in schema.MYSQL:
+        return None
+    return database.run(lambda connection: rows.with_key(connection, row["task_key"]))
+
+
 def submit(connection: sa.Connection, target: Target, row: dict[str, Any]) -> int:
     if target.server is not None and _ask_server(connection) != target.server:
         raise _elsewhere(connection.engine.url, target.url)

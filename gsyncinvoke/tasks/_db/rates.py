@@ -5,6 +5,9 @@ import sqlalchemy as sa
 from . import rows
 from .schema import Now, rates
 
+#: No process reserves a moment that is more seconds away.
+FURTHEST_AHEAD = 5.0
+
 _READ = (
     sa.select(rates.c.next_at, Now().label("now"))
     .where(rates.c.name == sa.bindparam("key"))
@@ -23,7 +26,7 @@ def reserve(connection: sa.Connection, name: str, length: float, longest_wait: f
         row = connection.execute(_READ, {"key": name}).one()
     now = row.now * 1000
     wait = max(0.0, (row.next_at - now) / 1e6)
-    if wait > 2 * (longest_wait + length):
+    if wait > 2 * (FURTHEST_AHEAD + length):
         # No reservation reaches so far. The rate has been raised, or the clock set back.
         wait = length
     elif wait > longest_wait:

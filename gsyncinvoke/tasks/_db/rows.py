@@ -87,6 +87,10 @@ def submit(connection: sa.Connection, row: dict[str, Any]) -> int:
     return task_id
 
 
+def with_key(connection: sa.Connection, key: str) -> int | None:
+    return connection.scalars(_WITH_KEY, {"key": key}).first()
+
+
 def channel_for(row: dict[str, Any]) -> Channel:
     return Channel.JOBS if row["is_job"] and _is_ready(row) else Channel.TASKS
 

@@ -17,7 +17,8 @@ _BATCH = 500
 
 IS_UNTALLIED = sa.and_(tasks.c.tallied == Tallied.NO.value, tasks.c.ended_at.is_not(None), IS_FREE)
 _DUE = (
-    sa.select(*tasks.c["id", "is_job", "run_at", "lock_name", "open_lock"], Now().label("now"))
+    sa.select(*tasks.c["id", "name", "is_job", "run_at", "lock_name", "open_lock", "tallied"])
+    .add_columns(Now().label("now"))
     .where(IS_WAITING, tasks.c.wake_at <= Now())
     .order_by(tasks.c.wake_at, tasks.c.id)
     .limit(_BATCH)
@@ -42,7 +43,11 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
     _update(connection, ended, tallied=Tallied.YES.value, open_lock=None)
 
     due = connection.execute(_DUE).all()
-    # Format 1 knows only run_at.
+    # A process that knows only format 1 retries a task without taking it out of the totals,
+    # and submits one without setting wake_at.
+    _update(connection, retried := [row for row in due if row.tallied], tallied=Tallied.NO.value)
+    for name in {row.name for row in retried}:
+        totals.recount(connection, name)
     _update(connection, [row for row in due if row.run_at > row.now], wake_at=tasks.c.run_at)
     come = [row for row in due if row.run_at <= row.now]
     blocked = [row for row in come if row.lock_name != row.open_lock]

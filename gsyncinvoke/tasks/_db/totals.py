@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .schema import totals, versions
+from .schema import PRUNED, Tallied, tasks, totals, versions
 
 
 def lock(connection: sa.Connection, *, wait: bool = True) -> bool:
@@ -16,6 +16,18 @@ def lock(connection: sa.Connection, *, wait: bool = True) -> bool:
     """
     query = sa.select(versions).with_for_update(skip_locked=not wait)
     return bool(connection.execute(query).all())
+
+
+def recount(connection: sa.Connection, name: str) -> None:
+    """Count all of that name's tallied tasks again, which is slow."""
+    connection.execute(totals.delete().where(totals.c.name == name, totals.c.status != PRUNED))
+    sums = sa.func.count(), sa.func.sum(tasks.c.success), sa.func.sum(tasks.c.fail)
+    query = (
+        sa.select(tasks.c.name, tasks.c.status, *sums)
+        .where(tasks.c.name == name, tasks.c.tallied == Tallied.YES.value)
+        .group_by(tasks.c.name, tasks.c.status)
+    )
+    connection.execute(totals.insert().from_select(list(totals.c), query))
 
 
 def add(

@@ -11,8 +11,8 @@ import gevent
 import sqlalchemy as sa
 from gevent.event import Event
 
-from ..._core.errors import InvokeError
-from ..._core.settings import check_timeout
+from ..._core.errors import InvokeError, InvokeTimeout
+from ..._core.settings import Settings, check_timeout
 from ..._os.log import log
 from .._config import Options
 from .._db import jobs, polling
@@ -29,6 +29,10 @@ from .workers import Launcher, WorkersFailed
 # While it is busy, the runner looks this often for jobs of other names.
 _SCAN_INTERVAL = 0.01
 _QUICK_JOB = 0.002
+# Hardly at all, because another job may take the free worker meanwhile.
+_RESERVED_AHEAD = 0.02
+# A job that ignores its timeout is killed within this time.
+_KILL_TIME = Settings.kill_after + 0.25
 # When jobs come in quick succession, a few are left to gather, so that they share their commits.
 _GATHER_TIME = 0.004
 
@@ -41,7 +45,7 @@ class JobRunner(Holder):
         self._holder = holder
         self._options = {name: each for name, each in self._config.options.items() if each.is_job}
         self._limiters = {
-            name: RateLimiter(self._database, name, options.rate)
+            name: RateLimiter(self._database, name, options.rate, _RESERVED_AHEAD)
             for name, options in self._options.items()
             if options.rate
         }
@@ -50,7 +54,7 @@ class JobRunner(Holder):
         # For each name that may have ready jobs, the first one's place in the order.
         self._first: dict[str, tuple[int, int]] = {}
         self._scanned_at = self._renewed_at = self._taken_at = 0.0
-        self._is_uncertain = False
+        self._is_uncertain = self._took_nothing = False
         self._failure: Exception | None = None
         self._woken = Event()
         self._signalled = gevent.get_hub().loop.async_()
@@ -122,20 +126,27 @@ class JobRunner(Holder):
         if not (free := self._config.job_workers - len(self._running)):
             self._exchange(None)
             return math.inf
-        if not self._first or monotonic() - self._scanned_at > _SCAN_INTERVAL:
+        # A name that gave no job would be found again, and would always come before the others.
+        is_old = monotonic() - self._scanned_at > _SCAN_INTERVAL and not self._took_nothing
+        if is_old or not self._first:
             listener.clear()
             self._scanned_at = monotonic()
             found = self._database.run(polling.first_of_each_name)
             self._first = {name: _place(found[name]) for name in found.keys() & self._options}
-        delays = {name: self._delay(name) for name in self._first}
-        if not (ready := [name for name, delay in delays.items() if not delay]):
-            self._exchange(None)
-            return min(delays.values(), default=math.inf)
-        name = min(ready, key=self._first.__getitem__)
-        count = free if len(ready) == 1 and name not in self._limiters else 1
+        shortest = math.inf
+        for name in sorted(self._first, key=self._first.__getitem__):
+            if not (delay := self._limiters[name].delay() if name in self._limiters else 0.0):
+                return self._take(name, free)
+            shortest = min(shortest, delay)
+        self._exchange(None)
+        return shortest
+
+    def _take(self, name: str, free: int) -> float:
+        count = free if len(self._first) == 1 and name not in self._limiters else 1
         version = self._options[name].version
         is_stream = monotonic() - self._taken_at < 2 * _GATHER_TIME
         taken = self._exchange(partial(jobs.take, name=name, version=version, count=count))
+        self._took_nothing = not taken
         if taken and name in self._limiters:
             self._limiters[name].use()
         if len(taken) < count:
@@ -146,15 +157,12 @@ class JobRunner(Holder):
             self._first[name] = _place(taken[-1])
         return 0.0 if self._first and len(taken) < free else math.inf
 
-    def _delay(self, name: str) -> float:
-        return self._limiters[name].delay() if name in self._limiters else 0.0
-
     def _wait(self, seconds: float, listener: Listener, parent: int) -> None:
         def on_readable() -> None:
             self._scanned_at = 0.0
             self._woken.set()
 
-        descriptors = [parent]
+        descriptors, self._took_nothing = [parent], False
         if len(self._running) < self._config.job_workers:
             descriptors += listener.descriptors()
             if (longest := listener.longest_wait()) < seconds:
@@ -203,6 +211,16 @@ class JobRunner(Holder):
             self._taken_at = monotonic()
         return taken
 
+    def _gives_up(self, waited: float) -> bool:
+        """A lock on one job's row holds up the whole exchange, but must cost no job its lease."""
+        ids = [*self._running, *(job.id for job, _ in self._ended)]
+        if ids and not self._connection.is_sqlite:
+            with contextlib.suppress(sa.exc.DBAPIError):
+                self._connection.write(
+                    lambda c: jobs.renew(c, self._holder, self._lease_ms, ids), 0
+                )
+        return super()._gives_up(waited)
+
     def _run(self, job: Any) -> None:
         assert self._workers is not None
         options = self._options[job.name]
@@ -212,6 +230,9 @@ class JobRunner(Holder):
             outcome = self._workers.call("run", (job.name, job.id, job.params), timeout)
         except InvokeError as error:
             outcome = ItemError.of_call(error, timeout)
+            if isinstance(error, InvokeTimeout) and (job.lock_name or options.idempotent):
+                # It may still be running. Neither its lock's next job nor its retry may overlap.
+                gevent.sleep(_KILL_TIME)
         except Exception as error:
             has_not_run = isinstance(error, WorkersFailed)
             outcome = Failure(delay=0) if has_not_run else cut_off(options, job.crashes)

@@ -9,15 +9,22 @@ from .._db.retrying import RetryingDatabase
 # An item may start late by this share of a second. Starts are spaced out by as much more, so that
 # no second has too many even then.
 _SLACK = 0.03
-# Seconds. Starts are reserved for at most so long at a time, and at most so far ahead.
+# Starts are reserved for at most so many seconds at a time.
 _LONGEST_BLOCK = 0.05
-_FURTHEST_AHEAD = 5.0
 
 
 class RateLimiter:
     """The moments at which this process may start an item of one name."""
 
-    def __init__(self, database: RetryingDatabase, name: str, rate: float) -> None:
+    def __init__(
+        self,
+        database: RetryingDatabase,
+        name: str,
+        rate: float,
+        ahead: float = rates.FURTHEST_AHEAD,
+    ) -> None:
+        """A start is reserved up to `ahead` seconds early, and lost if no worker is free then."""
+        self._ahead = ahead
         self._database = database
         self._name = name
         self._interval = (1 + _SLACK) / rate
@@ -47,10 +54,10 @@ class RateLimiter:
         wanted = 2 * self._used if self._used == self._reserved else self._used
         count = min(max(wanted, 1), self._most)
         wait = self._database.write(
-            lambda c: rates.reserve(c, self._name, count * self._interval, _FURTHEST_AHEAD)
+            lambda c: rates.reserve(c, self._name, count * self._interval, self._ahead)
         )
-        if wait > _FURTHEST_AHEAD:
-            self._ask_at = monotonic() + wait - _FURTHEST_AHEAD / 2
+        if wait > self._ahead:
+            self._ask_at = monotonic() + wait - self._ahead / 2
         else:
             self._next, self._left = monotonic() + wait, count
             self._reserved, self._used = count, 0

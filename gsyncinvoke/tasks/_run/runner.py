@@ -111,7 +111,7 @@ class Runner(Holder):
             parse_json(row.params)
         except ValueError as error:
             raise _Fatal(f"Its stored parameters are not JSON ({error}). Submit it anew.") from None
-        if self._must_stop() or (row.listed and self._scheduler.has_nothing_soon()):
+        if self._must_stop() or (row.listed and not self._scheduler.needs_workers()):
             return False
         log.info("%s %s", self._label, "started" if row.attempt == 1 else "resumed")
         return True

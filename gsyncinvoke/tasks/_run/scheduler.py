@@ -122,6 +122,10 @@ class ItemScheduler:
             return progress.wait
         return Wait(self._rate_delay() + monotonic(), "it keeps to its rate")
 
+    def needs_workers(self) -> bool:
+        """It asks nothing of the rate, because a start that is reserved now would be missed."""
+        return self._progress.peek() is not None or not self.has_nothing_soon()
+
     def has_nothing_soon(self) -> bool:
         longest = LONGEST_IDLE if self._progress.peek() is None else _LONGEST_SLOWDOWN
         return self.next_start().until - monotonic() > longest
