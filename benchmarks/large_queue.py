@@ -31,6 +31,7 @@ PAGES = (
     "/tasks?name=Slow&owner=shop-1",
     "/tasks?name=do&owner=shop-1&status=failed",
     "/tasks?name=Slow&owner=shop-1&status=done",
+    "/tasks?owner=shop-1&status=done&before=500",
     "/tasks/1",
     f"/tasks/1?after={ROWS - 100}",
     "/schedules",
@@ -96,7 +97,7 @@ def _measure_reads(results, database, tasks, rows):
         tasks.cancel(task_id := tasks.submit("do", {"item": 1}))
         tasks.get(task_id)
         tasks.search(status=["pending", "done"])
-        tasks.search(name="Slow")
+        tasks.search(name="do", status="done")
 
     results.add(f"Submit, cancel, get and two searches on {database}, ms", name, _ms(commands))
     return client

@@ -194,6 +194,8 @@ def test_search_and_paging(shop):
     assert listed(client.get("/tasks?name=+count&owner=&status=")) == [60, 50, 40, 30, 20, 10]
     assert listed(client.get("/tasks?name=Count&owner=shop+0&status=canceled")) == [20]
     assert listed(client.get("/tasks?name=Count&owner=shop+0&before=40")) == [30, 20, 10]
+    for query in ("status=canceled", "name=Count&status=canceled", "owner=shop+0&status=canceled"):
+        assert listed(client.get(f"/tasks?{query}")) == [20]
     odd = client.get("/tasks?owner=shop+1")
     assert listed(client.get(link(odd, "older"))) == [9, 7, 5, 3, 1]
 

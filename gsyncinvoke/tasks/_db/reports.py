@@ -13,6 +13,7 @@ from .._schedule import Schedule
 from .._stats import DispatcherInfo, FailureRow, ScheduleInfo, TaskReport, TaskRow, TaskStats
 from .._values import from_json, from_milliseconds
 from . import queries, schema
+from .hints import search_index
 from .schema import IS_FREE, Now, Stage, Tallied, tasks
 
 # A task's page looks at no more failed items than this, to learn whether any is in doubt.
@@ -79,17 +80,18 @@ def find(
 ) -> list[TaskRow]:
     """The newest first. Pages go by id, so a late one costs no more than the first."""
     query = sa.select(*(tasks.c[name] for name in TaskRow.__dataclass_fields__)).limit(limit)
-    query = query.where(*(tasks.c[name] == v for name, v in wanted.items() if v is not None))
     if after is not None:
         query = query.where(tasks.c.id > after).order_by(tasks.c.id)
     else:
         query = query.order_by(tasks.c.id.desc())
         if before is not None:
             query = query.where(tasks.c.id < before)
-    parts = [query]
-    if wanted.get("name") and wanted.get("owner") and not wanted.get("status"):
+    given = {name: value for name, value in wanted.items() if value is not None}
+    searches = [given]
+    if given.keys() == {"name", "owner"}:
         # The index on these two has the status before the id.
-        parts = [query.where(tasks.c.status == status.value) for status in TaskStatus]
+        searches = [{**given, "status": status.value} for status in TaskStatus]
+    parts = [search_index(query.filter_by(**each), each) for each in searches]
     rows = {
         row["id"]: TaskRow(**{**row, "created_at": from_milliseconds(row["created_at"])})
         for part in parts

@@ -1,0 +1,29 @@
+"""Telling MySQL which index a search needs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+
+from .schema import MYSQL, tasks
+
+# For each set of filters, the index that has those columns and then the id.
+_INDEXES = {
+    frozenset(columns.split()): f"{tasks.name}_{index}"
+    for columns, index in {
+        "status": "status",
+        "name": "name",
+        "owner": "owned",
+        "name status": "name_status",
+        "owner status": "owned_status",
+        "owner name status": "owned_name",
+    }.items()
+}
+
+
+def search_index(query: "sa.Select[Any]", filters: Iterable[str]) -> "sa.Select[Any]":
+    """Left alone, MySQL intersects two indexes and sorts every match, to return the first few."""
+    if index := _INDEXES.get(frozenset(filters)):
+        for dialect in MYSQL:
+            query = query.with_hint(tasks, f"FORCE INDEX ({index})", dialect)
+    return query
