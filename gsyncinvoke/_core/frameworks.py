@@ -21,6 +21,8 @@ DJANGO_TEST_VARIABLE = "GSYNCINVOKE_DJANGO_TESTS"
 
 # The modules that attach(), serving() or -A named.
 named_modules: list[str] = []
+# Whether this process has called serving().
+has_served = False
 # The last serving() runs tasks in whatever Flask application its workers have found.
 runs_unchecked_tasks = False
 
@@ -71,6 +73,11 @@ def find_factory(modules: Iterable[str]) -> str | None:
     return next((each.strip() for each in modules if "(" in each.partition(":")[2]), None)
 
 
+def is_web_worker() -> bool:
+    """If so, gunicorn has given it and the pools one application, and nothing need be compared."""
+    return "gunicorn.arbiter" in sys.modules
+
+
 def is_django_testing() -> bool:
     """Django's runner and pytest-django both leave this mark.
 
@@ -82,11 +89,9 @@ def is_django_testing() -> bool:
 
 def environment_for_tests(*, names_application: bool, run_tasks: bool) -> dict[str, str]:
     """What tells the workers of serving() that this process is running tests."""
-    global runs_unchecked_tasks
-    flask: dict[str, str] = {}
-    # Whoever names the application has chosen its database.
-    if "flask" in sys.modules and not names_application:
-        flask = _part("flask_tests").environment()
+    global has_served, runs_unchecked_tasks
+    flask: dict[str, str] = _part("flask_tests").environment() if "flask" in sys.modules else {}
+    has_served = True
     runs_unchecked_tasks = run_tasks and not (flask or names_application)
     return flask | (_part("django_tests").environment() if is_django_testing() else {})
 

@@ -49,13 +49,18 @@ class Watcher:
         if id(connection) not in watched and (cancel := _find_cancel(connection, connect)):
             stack = watched[id(connection)] = contextlib.ExitStack()
             if hasattr(connection, "interrupt"):
-                stack.callback(_end_interrupt, connection, call)
+                stack.callback(_end_interrupt, connection)
             stack.enter_context(call.cancelled_by(cancel))
 
     def release(self, connection: Any) -> None:
         """Before it is closed, rolled back or handed on. Waits for a cancel that is under way."""
         if (current := self._current.get()) and (stack := current[1].pop(id(connection), None)):
             stack.close()
+
+
+def is_past_deadline() -> bool:
+    """The error does not tell: on_exception may have answered, and a task sees the driver's own."""
+    return (call := current_call.get()) is not None and call.request.remaining() <= 0
 
 
 def _find_cancel(connection: Any, connect: Connect) -> Callable[[], object] | None:
@@ -92,9 +97,9 @@ def _send_cancel_request(original: socket.socket, key: bytes) -> None:
         second.recv(1)
 
 
-def _end_interrupt(connection: Any, call: RunningCall) -> None:
+def _end_interrupt(connection: Any) -> None:
     """SQLite interrupts every new statement until no half-read cursor is left."""
-    if call.request.remaining() > 0:
+    if not is_past_deadline():
         return
     import sqlite3
 

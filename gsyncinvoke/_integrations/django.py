@@ -11,13 +11,15 @@ from django.core.cache import caches
 from django.db.backends.signals import connection_created
 from django.utils import timezone, translation
 
-from .._core.errors import InvokeTimeout
+from .._core import frameworks
+from .._core.errors import ConfigError
 from .._core.integration import LibraryIntegration
 from . import django_project, django_tests, queues
-from .cancelling import Watcher
+from .cancelling import Watcher, is_past_deadline
 
-# The language, the time zone, and in a test run the names of the caller's databases.
-Carried = tuple[str | None, tzinfo, dict[str, str] | None]
+# The language, the time zone, where the caller's default database is, and in a test run the names
+# of all its databases.
+Carried = tuple[str | None, tzinfo, list[str] | None, dict[str, str] | None]
 
 _watcher = Watcher()
 
@@ -31,6 +33,7 @@ class DjangoIntegration(LibraryIntegration):
         self._is_inline = inline
         django_project.set_up()
         if not inline:
+            django_tests.keep_mail_in_memory()
             connection_created.connect(_on_connected)
             # They live in the context. Made here, they last from call to call.
             caches.all()
@@ -38,21 +41,23 @@ class DjangoIntegration(LibraryIntegration):
     def capture(self) -> Carried | None:
         if not settings.configured:
             return None
+        place = None if frameworks.is_web_worker() else _locate_database()
         names = django_tests.database_names()
-        return translation.get_language(), timezone.get_current_timezone(), names
+        return translation.get_language(), timezone.get_current_timezone(), place, names
 
     def combine(self, values: list[Carried | None]) -> Carried | None:
-        """No caller's language or time zone, but a test's call is checked all the same."""
-        names = next((each[2] for each in values if each and each[2]), None)
-        return settings.LANGUAGE_CODE, timezone.get_default_timezone(), names
+        """No caller's language or time zone, but their databases are checked all the same."""
+        checked = [each[2:] for each in values if each and any(each[2:])]
+        place, names = checked[0] if checked else (None, None)
+        return settings.LANGUAGE_CODE, timezone.get_default_timezone(), place, names
 
     @contextlib.contextmanager
     def around(self, value: Carried | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if value is not None:
-                language, zone, names = value
-                if names is not None and not self._is_inline:
-                    django_tests.check_worker(names)
+                language, zone, place, names = value
+                if not self._is_inline:
+                    _check_databases(place, names)
                 stack.enter_context(translation.override(language))
                 stack.enter_context(timezone.override(zone))
             # Under `inline` the connections are the test's, and TestCase's transaction is on them.
@@ -66,6 +71,23 @@ class DjangoIntegration(LibraryIntegration):
 
 
 create = DjangoIntegration
+
+
+def _locate_database() -> list[str] | None:
+    database = settings.DATABASES.get("default", {})
+    place = [str(database.get(key) or "") for key in ("NAME", "HOST", "PORT")]
+    return place if any(place) else None
+
+
+def _check_databases(place: list[str] | None, names: dict[str, str] | None) -> None:
+    if names is not None:
+        django_tests.check_worker(names)
+    elif place is not None and place != (ours := _locate_database()):
+        raise ConfigError(
+            f"The caller's database is {place} and the workers' is {ours} (name, host, port), so "
+            "the call was refused. Give both the same settings and environment variables. Workers "
+            "do not run manage.py, so load a .env file in the settings."
+        )
 
 
 @contextlib.contextmanager
@@ -85,7 +107,7 @@ def _managing_connections() -> Iterator[None]:
 
 
 def _tidy_connections(error: BaseException | None) -> None:
-    is_cut_short = isinstance(error, InvokeTimeout) or not isinstance(error, Exception | None)
+    is_cut_short = is_past_deadline() or not isinstance(error, Exception | None)
     wrappers = db.connections.all(initialized_only=True)
     # A restart that broke one has broken the others on that server. Each would fail a call.
     has_failed = isinstance(error, db.Error) or any(

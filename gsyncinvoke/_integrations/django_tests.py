@@ -55,6 +55,14 @@ def redirect() -> None:
     ConnectionHandler.create_connection = create_connection
 
 
+def keep_mail_in_memory() -> None:
+    """In a worker of a test run, as Django's runner does in its own process."""
+    if DJANGO_TEST_VARIABLE in os.environ and not is_django_testing():
+        from django.test.utils import setup_test_environment
+
+        setup_test_environment()
+
+
 def check_worker(names: dict[str, str]) -> None:
     """`names` came with a call from a test."""
     if DJANGO_TEST_VARIABLE not in os.environ or names != database_names():

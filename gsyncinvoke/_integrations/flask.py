@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from flask import Flask
@@ -11,8 +12,8 @@ from .._core.errors import ConfigError
 from .._core.integration import LibraryIntegration
 from . import flask_app, flask_tests, queues
 
-# The caller's application: its id, whether it is testing, and the checksum of its databases.
-Carried = tuple[int, bool, int | None]
+# The caller's application: its id, and the checksum of its databases if those must be compared.
+Carried = tuple[int, int | None]
 
 
 class FlaskIntegration(LibraryIntegration):
@@ -23,6 +24,8 @@ class FlaskIntegration(LibraryIntegration):
         self._app: Flask | None = None
         # An application cannot be pickled, so under `inline` its id travels.
         self._callers: weakref.WeakValueDictionary[int, Flask] = weakref.WeakValueDictionary()
+        if frameworks.has_served:
+            flask_tests.notice_tests()
 
     def prepare(self, *, inline: bool) -> None:
         self._is_inline = inline
@@ -39,11 +42,12 @@ class FlaskIntegration(LibraryIntegration):
         flask_tests.check_at_start(self._app)
 
     def capture(self) -> Carried | None:
-        if (app := flask_app.current()) is None:
+        if (app := flask_tests.callers_app()) is None:
             return None
         if self._is_inline:
             self._callers[id(app)] = app
-        return id(app), bool(app.testing), flask_tests.checksum(app)
+        is_trusted = frameworks.is_web_worker() and not app.testing
+        return id(app), None if is_trusted else flask_tests.checksum(app)
 
     def combine(self, values: list[Carried | None]) -> Carried | None:
         return next(filter(None, values), None)
@@ -51,22 +55,31 @@ class FlaskIntegration(LibraryIntegration):
     def around(self, value: Carried | None) -> contextlib.AbstractContextManager[Any]:
         app = self._app
         if self._is_inline:
-            app = (value and self._callers.get(value[0])) or app or flask_app.only_one()
+            app = (value and self._callers.get(value[0])) or app
+            app = app or flask_app.only_one(testing=True) or flask_app.only_one()
         if app is None:
             raise ConfigError(
                 "inline() cannot tell which Flask application is the test's. Make the call in a "
                 "view, or inside `with app.app_context():`."
             )
         if value is not None and not self._is_inline:
-            _, is_testing, databases = value
-            # gunicorn gave its web workers and its pools one application.
-            if is_testing or context.application is None:
-                flask_tests.check_call(app, is_testing, databases)
+            flask_tests.check_call(app, value[1])
         return app.app_context()
 
-    def around_hook(self) -> contextlib.AbstractContextManager[Any]:
-        app = self._app or flask_app.only_one()
-        return contextlib.nullcontext() if app is None else app.app_context()
+    @contextlib.contextmanager
+    def around_hook(self) -> Iterator[None]:
+        # Under `inline`, one without TESTING may be the real one, with the test's still to come.
+        app = self._app or flask_app.only_one(testing=True)
+        try:
+            with contextlib.nullcontext() if app is None else app.app_context():
+                yield
+        except RuntimeError as error:
+            if app is None and "application context" in str(error):
+                raise ConfigError(
+                    "The driver's hook needs a Flask application, and inline() cannot tell which "
+                    "is the test's. Enter inline() inside `with app.app_context():`."
+                ) from error
+            raise
 
     def check_queue(self, url: str) -> None:
         if flask_tests.is_test_run():

@@ -25,11 +25,13 @@ def in_memory() -> list[Flask]:
     return [each for each in gc.get_objects() if issubclass(type(each), Flask)]
 
 
-def only_one() -> Flask | None:
-    if len(apps := in_memory()) > 1:
-        del apps
+def only_one(*, testing: bool = False) -> Flask | None:
+    def find() -> list[Flask]:
+        return [each for each in in_memory() if each.testing or not testing]
+
+    if len(find()) > 1:
         gc.collect()
-        apps = in_memory()
+    apps = find()
     return apps[0] if len(apps) == 1 else None
 
 

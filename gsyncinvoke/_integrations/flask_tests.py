@@ -5,9 +5,10 @@ A worker builds an application of its own, so it never sees what a test has pass
 
 import json
 import os
+import weakref
 import zlib
 
-from flask import Flask
+from flask import Flask, appcontext_pushed
 
 from .._core.errors import ConfigError
 from . import flask_app
@@ -16,6 +17,8 @@ from . import flask_app
 _VARIABLE = "GSYNCINVOKE_FLASK_TESTS"
 _KEYS = ("SQLALCHEMY_DATABASE_URI", "SQLALCHEMY_BINDS", "DATABASE", "DATABASE_URL", "DATABASE_URI")
 
+_last_tested: list[weakref.ref[Flask]] = []
+
 
 def checksum(app: Flask) -> int | None:
     """Of the settings that name its databases, which hold passwords. None if it has none."""
@@ -23,26 +26,43 @@ def checksum(app: Flask) -> int | None:
     return zlib.crc32(ascii(values).encode()) if values else None
 
 
+def notice_tests() -> None:
+    """From now on. Only for a process that has called serving(), so that no server pays for it."""
+    _last_tested.clear()
+    appcontext_pushed.connect(_on_pushed)
+
+
+def _on_pushed(app: Flask, **_: object) -> None:
+    if app.testing:
+        _last_tested[:] = [weakref.ref(app)]
+
+
+def callers_app() -> Flask | None:
+    """Outside a context, a test still means the application that it last used."""
+    return flask_app.current() or (_last_tested[0]() if _last_tested else None)
+
+
 def is_test_run() -> bool:
-    app = flask_app.current()
+    app = callers_app()
     return _VARIABLE in os.environ or (app is not None and bool(app.testing))
 
 
 def environment() -> dict[str, str]:
+    notice_tests()
     tested = [[_identify(app), checksum(app)] for app in flask_app.in_memory() if app.testing]
     return {_VARIABLE: json.dumps(tested)} if tested else {}
 
 
 def check_at_start(app: Flask) -> None:
-    """For tasks, hooks and calls that are made outside an application context."""
+    """For tasks and hooks, to which nothing is carried."""
     tested = json.loads(os.environ.get(_VARIABLE, "[]"))
     theirs = [databases for name, databases in tested if name == _identify(app)]
-    if theirs and not app.testing and checksum(app) not in theirs:
+    if theirs and checksum(app) not in theirs:
         raise _other_database(app)
 
 
-def check_call(app: Flask, caller_is_testing: bool, databases: int | None) -> None:
-    if databases not in (None, checksum(app)) and not (caller_is_testing and app.testing):
+def check_call(app: Flask, databases: int | None) -> None:
+    if databases is not None and databases != checksum(app):
         raise _other_database(app)
 
 
@@ -53,7 +73,7 @@ def _identify(app: Flask) -> str:
 def _other_database(app: Flask) -> ConfigError:
     return ConfigError(
         f"The workers' Flask application {app.name!r} has another database than the caller's, so "
-        "they will not use it. Name the caller's application in FLASK_APP; in a test, "
+        "they will not use it. Name an application with the same database in FLASK_APP; in a test, "
         "serving(MODULE, env={'FLASK_APP': \"shop:create_app('test')\"}). Or run the calls in "
         "the test's own process with gsyncinvoke.testing.inline(sync)."
     )

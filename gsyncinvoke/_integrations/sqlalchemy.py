@@ -2,15 +2,29 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 from sqlalchemy import Connection, Engine, Pool, event
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
 from .._core.integration import LibraryIntegration
-from .cancelling import Watcher
+from .cancelling import Watcher, is_past_deadline
+
+
+class _Begun(threading.local):
+    """The sessions and connections that have begun a transaction in this thread."""
+
+    def __init__(self) -> None:
+        self.sessions: WeakSet[Session] = WeakSet()
+        self.connections: WeakSet[Connection] = WeakSet()
+
 
 _watcher = Watcher()
+_begun = _Begun()
 
 
 class SQLAlchemyIntegration(LibraryIntegration):
@@ -20,8 +34,14 @@ class SQLAlchemyIntegration(LibraryIntegration):
         if not inline:
             _listen()
 
-    def around(self, value: None) -> contextlib.AbstractContextManager[None]:
-        return _watcher.watching()
+    @contextlib.contextmanager
+    def around(self, value: None) -> Iterator[None]:
+        try:
+            with _watcher.watching():
+                yield
+        finally:
+            if is_past_deadline():
+                _roll_back()
 
 
 create = SQLAlchemyIntegration
@@ -38,6 +58,17 @@ def _listen() -> None:
     for name in ("reset", "invalidate", "close"):
         event.listen(Pool, name, _release)
     event.listen(Pool, "close_detached", _watcher.release)
+    event.listen(Session, "after_transaction_create", lambda each, _: _begun.sessions.add(each))
+    event.listen(Engine, "begin", lambda each: _begun.connections.add(each))
+
+
+def _roll_back() -> None:
+    """A cancelled call keeps its driver, whose next commit must not store half of this call."""
+    begun: list[Session | Connection] = [*_begun.sessions, *_begun.connections]
+    for each in begun:
+        # If this fails, the connection is broken, and can commit nothing.
+        with contextlib.suppress(SQLAlchemyError):
+            each.rollback()
 
 
 def _watch(proxy: Any) -> None:

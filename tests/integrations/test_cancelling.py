@@ -159,3 +159,18 @@ def test_an_atomic_block_that_a_call_leaves_open_is_rolled_back(request):
     execute(subject.url, "CREATE TABLE t (n int)")
     subject.call.begin("INSERT INTO t VALUES (1)")
     assert subject.call.value("SELECT count(*) FROM t") == 0
+
+
+@pytest.mark.parametrize("module", ["psycopg2", "mysqldb", "pysqlite"])
+def test_the_next_call_does_not_commit_half_of_a_cancelled_one(request, module):
+    subject = Subject(request, "session", module)
+    execute(subject.url, "CREATE TABLE t (n int)")
+    # With no commit, this leaves a transaction open from before the cancelled call.
+    subject.call.value("SELECT 1")
+    # Alone, a SLEEP that is killed returns as if nothing had happened.
+    slow = "SELECT 1 FROM t WHERE SLEEP(1000)" if module == "mysqldb" else ENDLESS[subject.kind]
+    with pytest.raises(InvokeTimeout):
+        subject.call.insert(1, slow)
+    subject.call.insert(2)
+    assert execute(subject.url, "SELECT n FROM t") == [(2,)]
+    subject.check_worker_is_kept()

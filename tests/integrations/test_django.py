@@ -69,6 +69,14 @@ def test_runserver(sandbox, project):
     process.stop()
 
 
+def test_a_caller_with_another_database_is_refused(sandbox, project):
+    project("import os; DATABASES['default']['NAME'] = os.environ.get('DB', 'db.sqlite3')")
+    shell = (*MANAGE, "shell", "-c", "from shop.pools import sync; sync.invoke(60).add()")
+    result = sandbox.cli("run", "--no-tasks", "-A", "shop.pools", "--", "env", "DB=other", *shell)
+    assert "Give both the same settings" in result.stderr
+    assert count_rows(sandbox) == 0
+
+
 def test_the_tasks_command_finds_the_settings_or_says_how_to_name_them(sandbox, project):
     succeed(sandbox.cli("tasks", "-A", "shop.pools", "submit", "add"))
     succeed(sandbox.cli("tasks", "-A", "mysite.wsgi", "run", "1"))

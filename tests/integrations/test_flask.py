@@ -76,10 +76,13 @@ def test_inline_uses_the_tests_application(sandbox):
         """
 with inline(sync):
     assert sync.invoke().describe() == ["test", "test", False, False]
-    other = create_app("other")
+    other = create_app("other", TESTING=True)
     assert other.test_client().get("/ping").json == ["other", "test", False, False]
     with pytest.raises(ConfigError, match="app.app_context"):
         sync.invoke().add()
+app.testing = other.testing = False
+with pytest.raises(ConfigError, match="Enter inline"), inline(sync):
+    pass
 """,
         FLASK_APP=PROD,
     )
@@ -92,9 +95,8 @@ def test_workers_reach_the_test_database_or_refuse(sandbox):
         """
 with pytest.raises(ConfigError, match="another database"), serving("shop.pools"):
     pass
-with serving("shop.pools", run_tasks=False, env={"FLASK_APP": "shop"}), app.app_context():
-    with pytest.raises(ConfigError, match="FLASK_APP"):
-        sync.invoke(60).add()
+with pytest.raises(ConfigError, match="another database"), serving("shop:create_app(TESTING=True)"):
+    pass
 with serving("shop:create_app('test')"):
     sync.invoke(60).add()
     task_id = tasks.submit(Add)
@@ -119,12 +121,15 @@ with pytest.raises(ConfigError, match="run_tasks=False"), serving("shop:create_a
     )
 
 
-def test_tasks_are_refused_if_the_workers_are_older_than_the_tests_application(sandbox):
+def test_workers_that_are_older_than_the_tests_application_refuse(sandbox):
     run_test(
         sandbox,
         """
 app.testing = False
-with serving("shop.pools"), create_app("test").app_context():
+with serving("shop.pools"):
+    app = create_app("test")
+    with pytest.raises(ConfigError, match="another database"):
+        sync.invoke(60).add()
     with pytest.raises(ConfigError, match="Build the application first"):
         tasks.submit(Add)
 """,

@@ -156,6 +156,13 @@ class KeptSession(Driver):
     def value(self, sql):
         return self.session.scalar(sa.text(sql))
 
+    def insert(self, number, slow=None):
+        self.session.execute(sa.text(f"INSERT INTO t VALUES ({number})"))
+        if slow:
+            expire(0.1)
+            self.session.execute(sa.text(slow))
+        self.session.commit()
+
 
 options = {"workers": 1, "kill_after": 200, **json.loads(os.environ["POOL"])}
 if LAYER == "session":

@@ -40,6 +40,7 @@ class NoDatabase(SimpleTestCase):
     def test(self):
         with serving("shop.pools"):
             self.assertEqual(sync.invoke(60).cache_uses(), 1)
+            self.assertIn("locmem", sync.invoke(60).mail_backend())
             with self.assertRaisesRegex(ConfigError, "TransactionTestCase"):
                 sync.invoke(60).add()
 

@@ -1,5 +1,6 @@
 import os
 
+from django.core import mail
 from django.core.cache import caches
 from django.db import connection
 from django.utils import timezone, translation
@@ -22,6 +23,9 @@ class Rows(Driver):
         translation.activate("fr")
         timezone.activate("Europe/Paris")
         return found
+
+    def mail_backend(self):
+        return type(mail.get_connection()).__module__
 
     def cache_uses(self):
         caches["default"].uses = getattr(caches["default"], "uses", 0) + 1

@@ -13,7 +13,8 @@ def create_app(name="dev", **config):
     tools.note("factory", f"{os.getpid()} {name}")
     app = Flask(__name__)
     url = f"sqlite:///{os.environ['SANDBOX']}/{name}.db"
-    app.config.update(NAME=name, TESTING=name == "test", SQLALCHEMY_DATABASE_URI=url, **config)
+    app.config.update(NAME=name, TESTING=name == "test", SQLALCHEMY_DATABASE_URI=url)
+    app.config.update(config)
     db.init_app(app)
     from .views import pages
 
