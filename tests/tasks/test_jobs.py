@@ -16,6 +16,7 @@ from tasking import LEASE, kill_at_once, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, TaskQueue
+from gsyncinvoke.tasks._db.schema import Stage
 
 
 def job_runner(sandbox):
@@ -254,6 +255,24 @@ def test_tasks_and_jobs_with_one_lock_run_in_turn(mail, gate):
     assert all(a.ended_at <= b.started_at for a, b in pairwise(infos))
 
 
+def test_a_task_that_is_paused_before_it_starts_lets_the_next_have_its_lock(shop):
+    first, second = (shop.tasks.submit("Count", lock="import") for _ in range(2))
+    shop.tasks.prune(timedelta(days=1))  # It sweeps first, as a dispatcher would.
+    assert [shop.column(each, "stage") for each in (first, second)] == [Stage.READY, Stage.BLOCKED]
+    shop.tasks.pause(first)
+    shop.tasks.resume(first)
+    shop.tasks.prune(timedelta(days=1))
+    assert [shop.column(each, "stage") for each in (first, second)] == [Stage.BLOCKED, Stage.READY]
+
+
+@on_sqlite
+def test_cancelling_a_task_from_before_on_end_was_added_submits_it(mail):
+    task_id = mail().submit("Mail")
+    shop = mail(job={}, task={"on_end": True})
+    shop.tasks.cancel(task_id)
+    assert [job.params for job in shop.tasks.search(name="ended")] == [{"task_id": task_id}]
+
+
 @pytest.mark.parametrize("database", ["postgresql"], indirect=True)
 def test_an_older_task_that_commits_late_waits_for_the_lock(mail, gate):
     shop = mail(job={})
@@ -262,7 +281,7 @@ def test_an_older_task_that_commits_late_waits_for_the_lock(mail, gate):
         older = shop.tasks.submit("send", {"item": 1}, lock="k", connection=connection)
         shop.tasks.submit("send", {"wait": [0]}, lock="k")
         gate.wait_for()
-    wait_until(lambda: shop.column(older, "stage") == 2)
+    wait_until(lambda: shop.column(older, "stage") == Stage.BLOCKED)
     gate.open()
     shop.wait_for(older)
     assert [line[-1] for line in lines(shop.sandbox.path / "done")] == ["0", "1"]

@@ -31,8 +31,7 @@ def take_lease(shop, database, task_id):
 
 def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
     shop = leased_shop
-    for _ in range(4):
-        shop.dispatcher()
+    dispatchers = [shop.dispatcher() for _ in range(4)]
     task_id = shop.submit("Pair", n=100, wait=[50])
     racer = sandbox.start(*CLI, "tasks", "run", task_id)
     gate.wait_for()
@@ -42,7 +41,9 @@ def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
     gate.open()
     shop.assert_each_ran_once(task_id, 100)
     assert shop.column(task_id, "attempt") == 1
-    assert racer.wait() in (0, 1)
+    winners = [each for each in dispatchers if f"Task Pair {task_id} started" in each.output]
+    # The racer succeeds exactly if no dispatcher has won.
+    assert racer.wait() == len(winners)
 
 
 @pytest.mark.parametrize("victim", ["task ", "dispatcher", "worker Pair", "everything"])
@@ -160,6 +161,7 @@ def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
         freeze(owner.pid)
     shop.dispatcher()
     shop.wait_for(task_id)
+    wait_until(lambda: shop.column(task_id, "tallied"))
     before = shop.sql("SELECT * FROM gsyncinvoke_tasks")
     gate.open()
     owner.resume()

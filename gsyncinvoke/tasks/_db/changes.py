@@ -7,15 +7,26 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
 from .._model import CHANGES, TaskStatus
-from . import rows, totals
+from . import rows, sweep, totals
 from .schema import Tallied, failures, items, read_numbers, retries, tasks
 
 
-def change(connection: sa.Connection, task_id: int, verb: str) -> bool:
+def change(connection: sa.Connection, task_id: int, verb: str, config: QueueConfig) -> bool:
     sources, target = CHANGES[verb]
+    row = rows.fetch(connection, task_id)
+    if verb == "pause" and row.lock_name is not None:
+        totals.lock(connection)
     row = rows.fetch(connection, task_id, lock=True)
     if row.status not in sources:
         return False
+    if verb == "pause" and row.open_lock is not None and row.started_at is None:
+        # The new step stops a runner that has just read the row, even if a resume follows.
+        rows.update(connection, row.id, open_lock=None, step=row.step + 1)
+        sweep.pass_on(connection, row.open_lock)
+    if verb == "cancel" and (options := config.options_for(row)) and options.on_end:
+        # The code that submitted it may have had none.
+        rows.update(connection, row.id, on_end=options.on_end)
+        row = rows.fetch(connection, task_id)
     rows.set_status(connection, row, target, **({"memo": None} if verb == "resume" else {}))
     return True
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .schema import MYSQL, tasks
+from .schema import by_index
 
 # For each set of filters, the index that has those columns and then the id.
 _INDEXES = {
-    frozenset(columns.split()): f"{tasks.name}_{index}"
+    frozenset(columns.split()): index
     for columns, index in {
         "status": "status",
         "name": "name",
@@ -23,7 +23,5 @@ _INDEXES = {
 
 def search_index(query: "sa.Select[Any]", filters: Iterable[str]) -> "sa.Select[Any]":
     """Left alone, MySQL intersects two indexes and sorts every match, to return the first few."""
-    if index := _INDEXES.get(frozenset(filters)):
-        for dialect in MYSQL:
-            query = query.with_hint(tasks, f"FORCE INDEX ({index})", dialect)
-    return query
+    index = _INDEXES.get(frozenset(filters))
+    return query if index is None else by_index(query, index)

@@ -8,7 +8,17 @@ import sqlalchemy as sa
 
 from .._config import QueueConfig
 from .frequent import Frequent
-from .schema import IS_FREE, IS_HELD, IS_READY, IS_WAITING, Now, dispatchers, shares, tasks
+from .schema import (
+    IS_FREE,
+    IS_HELD,
+    IS_READY,
+    IS_WAITING,
+    Now,
+    by_index,
+    dispatchers,
+    shares,
+    tasks,
+)
 from .sweep import IS_UNTALLIED
 
 _PAGE = 8
@@ -36,7 +46,7 @@ _NAMES = Frequent(
 )
 #: The first tasks of one name that code of some version can start.
 READY = (
-    sa.select(*_KNOWN)
+    by_index(sa.select(*_KNOWN), "ready")
     .where(IS_READY, IS_FREE, tasks.c.name == sa.bindparam("name"))
     .where(tasks.c.version <= sa.bindparam("version"), tasks.c.is_job == sa.bindparam("is_job"))
     .order_by(*_READY_ORDER[1:])

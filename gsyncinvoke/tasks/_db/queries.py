@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from .._model import ItemFailure, TaskInfo, TaskStatus
 from .._values import from_json, from_milliseconds
+from .hints import search_index
 from .rows import fetch
 from .schema import Now, failures, shares, tasks
 
@@ -31,15 +32,17 @@ def search(
     offset: int,
     limit: int,
 ) -> list[TaskInfo]:
-    wanted = [tasks.c[name] == label for name, label in labels.items() if label is not None]
+    filters = [name for name, label in labels.items() if label is not None]
+    wanted = [tasks.c[name] == labels[name] for name in filters]
     newest = sa.select(tasks).order_by(tasks.c.id.desc())
     if statuses is None and len(wanted) > 1:
         statuses = set(TaskStatus)
+    query = search_index(newest, filters if statuses is None else [*filters, "status"])
     if statuses is None or len(statuses) == 1:
         wanted += [tasks.c.status == status.value for status in statuses or ()]
-        return infos(connection, newest.where(*wanted).offset(offset).limit(limit))
+        return infos(connection, query.where(*wanted).offset(offset).limit(limit))
     # One status at a time, because only then does an index give the order.
-    first = newest.with_only_columns(tasks.c.id).where(*wanted).limit(offset + limit)
+    first = query.with_only_columns(tasks.c.id).where(*wanted).limit(offset + limit)
     found = {
         task_id
         for status in statuses

@@ -162,6 +162,13 @@ def _index(name: str, *columns: Any, where: Any = None, unique: bool = False) ->
     sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
+def by_index(query: "sa.Select[Any]", name: str) -> "sa.Select[Any]":
+    """MySQL may prefer an index that gives the order, and read past any number of other tasks."""
+    for dialect in MYSQL:
+        query = query.with_hint(tasks, f"FORCE INDEX (gsyncinvoke_tasks_{name})", dialect)
+    return query
+
+
 _c = tasks.c
 _index("waiting", _c.status, _c.stage, _c.wake_at, _c.id, where=IS_WAITING)
 _index("ready", _c.status, _c.stage, _c.name, _c.priority.desc(), _c.id, where=IS_READY)

@@ -28,7 +28,7 @@ class Store:
         return self.database.run(lambda c: queries.failed_items(c, task_id, offset, limit))
 
     def change(self, task_id: int, verb: str) -> bool:
-        return self.database.write(lambda c: changes.change(c, task_id, verb))
+        return self.database.write(lambda c: changes.change(c, task_id, verb, self.database.config))
 
     def retry(self, task_id: int, in_doubt: bool) -> int:
         with self.database.slow() as database:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from .._model import TaskStatus
 from . import rows, totals
 from .database import Database
-from .schema import IS_BLOCKED, IS_FREE, IS_WAITING, Now, Stage, Tallied, tasks
+from .schema import IS_BLOCKED, IS_FREE, IS_WAITING, Now, Stage, Tallied, by_index, tasks
 from .wakeup import Channel
 
 _BATCH = 500
@@ -55,11 +55,19 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
     _make_ready(connection, [row for row in come if row.lock_name == row.open_lock])
 
     for lock in {row.open_lock for row in ended} | {row.lock_name for row in blocked}:
-        if lock is not None and holder_of(connection, lock) is None:
-            oldest = sa.select(tasks.c.id, tasks.c.is_job).where(IS_BLOCKED).order_by(tasks.c.id)
-            first = oldest.where(tasks.c.lock_name == lock).limit(1).with_for_update()
-            _make_ready(connection, list(connection.execute(first)), open_lock=lock)
+        if lock is not None:
+            pass_on(connection, lock)
     return len(ended) == _BATCH or bool(due)
+
+
+def pass_on(connection: sa.Connection, lock: str) -> None:
+    """If the lock is free, give it to the oldest task that waits. It needs `totals.lock`."""
+    if holder_of(connection, lock) is None:
+        oldest = sa.select(tasks.c.id, tasks.c.is_job).where(IS_BLOCKED).order_by(tasks.c.id)
+        first = oldest.where(tasks.c.lock_name == lock).limit(1).with_for_update()
+        _make_ready(
+            connection, list(connection.execute(by_index(first, "blocked"))), open_lock=lock
+        )
 
 
 def catch_up(database: Database) -> None:
