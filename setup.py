@@ -52,7 +52,7 @@ setup(
             "opentelemetry-instrumentation-sqlalchemy",
             "opentelemetry-sdk",
             "pg8000",
-            "psycopg[binary]",
+            "psycopg[binary,pool]",
             "psycopg2-binary",
             "PyMySQL",
             "pytest",

@@ -110,7 +110,7 @@ def _tidy_connections(error: BaseException | None) -> None:
     is_cut_short = is_past_deadline() or not isinstance(error, Exception | None)
     wrappers = db.connections.all(initialized_only=True)
     # A restart that broke one has broken the others on that server. Each would fail a call.
-    has_failed = isinstance(error, db.Error) or any(
+    has_failed = isinstance(error, db.OperationalError | db.InterfaceError) or any(
         each.errors_occurred for each in wrappers if each.connection is not None
     )
     for wrapper in wrappers:
@@ -120,6 +120,8 @@ def _tidy_connections(error: BaseException | None) -> None:
             wrapper.in_atomic_block = wrapper.closed_in_transaction = False
             wrapper.close()
         wrapper.close_if_unusable_or_obsolete()
+        if has_failed and not is_cut_short and (pool := getattr(wrapper, "pool", None)):
+            pool.check()
 
 
 def _on_connected(connection: Any, **_: object) -> None:

@@ -5,6 +5,7 @@ A worker builds an application of its own, so it never sees what a test has pass
 
 import json
 import os
+import re
 import weakref
 import zlib
 
@@ -15,7 +16,8 @@ from . import flask_app
 
 # For each application under test: its folder and name, and the checksum of its databases.
 _VARIABLE = "GSYNCINVOKE_FLASK_TESTS"
-_KEYS = ("SQLALCHEMY_DATABASE_URI", "SQLALCHEMY_BINDS", "DATABASE", "DATABASE_URL", "DATABASE_URI")
+_KEYS = ("SQLALCHEMY_DATABASE_URI", "DATABASE", "DB_NAME", "DB_HOST")
+_URL = re.compile(r"(?:sqlite|postgres|mysql|mariadb|mssql|oracle|mongodb)[\w+]*://[^\s'\"]*")
 
 _last_tested: list[weakref.ref[Flask]] = []
 
@@ -23,6 +25,9 @@ _last_tested: list[weakref.ref[Flask]] = []
 def checksum(app: Flask) -> int | None:
     """Of the settings that name its databases, which hold passwords. None if it has none."""
     values = [str(value) for key in _KEYS if (value := app.config.get(key))]
+    # Extensions and applications keep a URL under any name, and some in a dict.
+    texts = [str(each) for each in app.config.values() if isinstance(each, str | dict)]
+    values += sorted(_URL.findall(" ".join(texts)))
     return zlib.crc32(ascii(values).encode()) if values else None
 
 

@@ -154,6 +154,15 @@ def test_after_a_restart_a_worker_fails_one_call(request, layer, module):
     assert count_failures(calls) == 1
 
 
+def test_djangos_own_pool_fails_one_call_too(request, monkeypatch):
+    monkeypatch.setenv("DJANGO_POOL", "1")
+    subject = Subject(request, "django", "psycopg")
+    subject.call.fill_pool()
+    subject.server.stop()
+    subject.server.start()
+    assert count_failures([lambda: subject.call.value("SELECT 1")] * 5) == 1
+
+
 def test_an_atomic_block_that_a_call_leaves_open_is_rolled_back(request):
     subject = Subject(request, "django", "psycopg")
     execute(subject.url, "CREATE TABLE t (n int)")

@@ -97,6 +97,10 @@ with pytest.raises(ConfigError, match="another database"), serving("shop.pools")
     pass
 with pytest.raises(ConfigError, match="another database"), serving("shop:create_app(TESTING=True)"):
     pass
+app.config["ANY_NAME"] = {"default": "mongodb://127.0.0.1/test"}
+with pytest.raises(ConfigError, match="another database"), serving("shop:create_app('test')"):
+    pass
+del app.config["ANY_NAME"]
 with serving("shop:create_app('test')"):
     sync.invoke(60).add()
     task_id = tasks.submit(Add)

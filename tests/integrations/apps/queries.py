@@ -70,6 +70,8 @@ def configure_django():
         "HOST": URL.query.get("host") or URL.query.get("unix_socket") or "",
         "CONN_MAX_AGE": None,
     }
+    if os.environ.get("DJANGO_POOL"):
+        database |= {"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 4}}}
     settings.configure(DATABASES={"default": database, "other": dict(database)})
 
 
@@ -139,6 +141,11 @@ class Queries(Driver):
 
         for alias in aliases:
             connections[alias].cursor().execute("SELECT 1")
+
+    def fill_pool(self):
+        from django.db import connection
+
+        connection.pool.open(wait=True)
 
     def begin(self, sql):
         from django.db import connection, transaction
