@@ -13,6 +13,7 @@ from hypothesis import settings
 
 import gsyncinvoke
 from gsyncinvoke._caller import call
+from gsyncinvoke.testing import inline
 
 pytest_plugins = ["databases", "tasking"]
 
@@ -69,6 +70,19 @@ def serve(sandbox, gate, monkeypatch):
         sys.modules.pop("kit", None)
         yield start
         gate.open()
+
+
+@pytest.fixture(params=["served", "inline"])
+def serve_or_inline(request, serve):
+    """For what must behave alike in real workers and under `inline`."""
+    with contextlib.ExitStack() as stack:
+
+        def start_inline(module="kit", **_):
+            stack.enter_context(inline(sync := importlib.import_module(module).sync))
+            stack.callback(sys.modules.pop, module)
+            return sync
+
+        yield serve if request.param == "served" else start_inline
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """Callers in an event loop share the queue, the deadlines and the errors of all others."""
 
 import asyncio
-import importlib
 import inspect
-import sys
 import threading
 
 import pytest
@@ -11,17 +9,11 @@ import tools
 from harness import lines
 
 from gsyncinvoke import ConfigError, InvokeTimeout, PoolBusy, WorkerLost
-from gsyncinvoke.testing import inline
 
 
-@pytest.fixture(params=["served", "inline"])
-def sync(request, serve):
-    if request.param == "served":
-        yield serve(workers=1)
-    else:
-        with inline(sync := importlib.import_module("kit").sync):
-            yield sync
-        del sys.modules["kit"]
+@pytest.fixture
+def sync(serve_or_inline):
+    return serve_or_inline(workers=1)
 
 
 async def until(blocking_wait, *args):

@@ -1,23 +1,14 @@
 """Each test runs in real workers and under `inline`, which must behave alike."""
 
-import importlib
-import sys
-
 import pytest
 from harness import lines, wait_until
 
 from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status, WorkerLost
-from gsyncinvoke.testing import inline
 
 
-@pytest.fixture(params=["served", "inline"])
-def sync(request, serve):
-    if request.param == "served":
-        yield serve("hooked")
-    else:
-        with inline(sync := importlib.import_module("hooked").sync):
-            yield sync
-        del sys.modules["hooked"]
+@pytest.fixture
+def sync(serve_or_inline):
+    return serve_or_inline("hooked")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """ContextVar entries and the user's own Integration, in real workers and under `inline`."""
 
 import contextvars
-import importlib
 import sys
 
 import flask
@@ -13,15 +12,10 @@ from gsyncinvoke import ConfigError, Integration, InvokeTimeout, SyncInvoker
 from gsyncinvoke.testing import inline
 
 
-@pytest.fixture(params=["served", "inline"])
-def app(request, serve):
-    if request.param == "served":
-        serve("carrying")
-        yield sys.modules["carrying"]
-    else:
-        with inline((module := importlib.import_module("carrying")).sync):
-            yield module
-        del sys.modules["carrying"]
+@pytest.fixture
+def app(serve_or_inline):
+    serve_or_inline("carrying")
+    return sys.modules["carrying"]
 
 
 def test_a_variable_has_the_callers_value_and_nothing_reaches_the_next_call(app):

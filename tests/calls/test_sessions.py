@@ -1,10 +1,8 @@
 """One worker for a block of calls."""
 
 import contextlib
-import importlib
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -20,17 +18,11 @@ from gsyncinvoke import (
     SerializationError,
     WorkerLost,
 )
-from gsyncinvoke.testing import inline
 
 
-@pytest.fixture(params=["served", "inline"])
-def sync(request, serve):
-    if request.param == "served":
-        yield serve("bank", after_timeout="keep")
-    else:
-        with inline(sync := importlib.import_module("bank").sync):
-            yield sync
-        del sys.modules["bank"]
+@pytest.fixture
+def sync(serve_or_inline):
+    return serve_or_inline("bank", after_timeout="keep")
 
 
 @pytest.fixture
