@@ -35,11 +35,8 @@ class Client:
         self._batched = BatchedCalls(self._queue, self._look, self._conclude, self.abandon)
 
     def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
-        if self._batching and call.size_limit and call.action in self._batching:
-            return self._batched.perform(call, self._batching[call.action], max_waiting)
-        return self._perform(call, max_waiting)
-
-    def _perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+        if self._batching and call.size_limit and (batching := self._batching.get(call.action)):
+            return (yield from self._batched.perform(call, batching, max_waiting))
         queue = self._queue
         try:
             if call.slot is not None:

@@ -93,12 +93,17 @@ class SyncInvoker(Generic[D]):
             _check_errors(reset_on),
         )
         self._caller: Caller | None = None
+        self._last_proxy: tuple[object, Any] = (object(), None)
         _by_name[name] = self
         discovery.announce(self._definition)
 
     def invoke(self, timeout: float = 15.0) -> D:
         """A stand-in for the driver. Each call on it runs in a worker, within `timeout` seconds."""
-        return Proxy((self._call, check_timeout(timeout)))  # type: ignore[return-value]
+        last_timeout, proxy = self._last_proxy
+        # A view mostly passes one constant, and so the same object each time.
+        if timeout is not last_timeout:
+            self._last_proxy = timeout, (proxy := Proxy((self._call, check_timeout(timeout))))
+        return proxy  # type: ignore[no-any-return]
 
     def ainvoke(self, timeout: float = 15.0) -> Any:
         """``invoke`` for asyncio. Use ``await`` on each call, or ``async for`` on a generator."""
@@ -150,6 +155,8 @@ class SyncInvoker(Generic[D]):
         return caller.transport.worker_info()
 
     def _call(self, invocation: Invocation, timeout: float) -> Any:
+        if (caller := self._caller) is not None and not caller.transport.is_closed:
+            return caller.call(invocation, timeout, monotonic())
         caller, arrival = self._connect(timeout)
         return caller.call(invocation, timeout, arrival)
 

@@ -6,21 +6,38 @@ from typing import Any
 from .._core.errors import ConfigError
 from .._core.message import Invocation
 
+_REMEMBERED_ACTIONS = 256
+
 
 class Proxy:
     """Stands in for the driver. It has no names of its own, so none can hide the driver's."""
 
-    __slots__ = ("__target",)
-
     def __init__(self, target: tuple[Callable[[Invocation, Any], Any], Any]) -> None:
         """The function that makes a call, and its second argument."""
-        self.__target = target
+        self.__target__ = target
 
-    def __getattribute__(self, action: str) -> Any:
+    def __getattr__(self, action: str) -> Any:
         if action[:2] == "__" == action[-2:]:
-            return object.__getattribute__(self, action)
-        call, argument = object.__getattribute__(self, "_Proxy__target")
-        return lambda *args, **kwargs: call((action, None, args, kwargs), argument)
+            raise AttributeError(action)
+        call, argument = self.__target__
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return call((action, None, args, kwargs), argument)
+
+        if len(vars(self)) < _REMEMBERED_ACTIONS:
+            vars(self)[action] = method
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "__target__":
+            raise AttributeError(f"{name!r} cannot be set from here. Call a method that sets it.")
+        vars(self)[name] = value
+
+    def __dir__(self) -> list[str]:
+        return []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Proxy, (self.__target__,)
 
 
 class AsyncCall(Coroutine[Any, Any, Any]):

@@ -30,7 +30,10 @@ class Sender:
     def send(self, call: Call) -> bool:
         """False if no slot is free. Otherwise the call has been sent or refused."""
         table = self._table
-        while claim := slots.claim_any(table, self._picker.pick(table.size[0])):
+        start = self._picker.pick(table.size[0])
+        if (ticket := slots.claim(table, start)) and self.send_claimed(call, start, ticket):
+            return True
+        while claim := slots.claim_any(table, start):
             if self.send_claimed(call, *claim):
                 return True
         return False

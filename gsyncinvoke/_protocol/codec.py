@@ -4,6 +4,7 @@ import pickle
 from collections import ChainMap
 from contextvars import ContextVar
 from itertools import islice
+from pickle import dumps
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -74,16 +75,21 @@ def _announced_length(piece: bytes) -> int:
 
 def encode_call(message: Message, limit: int) -> Payload:
     action, target, args, kwargs, carried = message
-    is_plain = not (kwargs or carried) and type(target) in _PLAIN
-    for value in args:
-        if type(value) not in _PLAIN or (type(value) is str and len(value) > limit):
-            is_plain = False
-    return _encode(message, is_plain, limit, action, False)
+    if not (kwargs or carried) and type(target) in _PLAIN:
+        for value in args:
+            if type(value) not in _PLAIN or (type(value) is str and len(value) > limit):
+                break
+        else:
+            if (size := len(data := dumps(message, 5))) <= limit:
+                return [data], size
+    return _encode(message, limit, action, False)
 
 
 def encode_result(value: object, limit: int, action: str) -> Payload:
     is_plain = len(value) <= limit if type(value) is str else type(value) in _PLAIN
-    return _encode(value, is_plain, limit, action, True)
+    if is_plain and (size := len(data := dumps(value, 5))) <= limit:
+        return [data], size
+    return _encode(value, limit, action, True)
 
 
 def _check_strings(value: object, limit: int) -> None:
@@ -97,9 +103,7 @@ def _check_strings(value: object, limit: int) -> None:
             values += islice(each.values() if kind is dict else each, _FIRST_VALUES - len(values))
 
 
-def _encode(value: object, is_plain: bool, limit: int, action: str, is_result: bool) -> Payload:
-    if is_plain and (size := len(data := pickle.dumps(value, 5))) <= limit:
-        return [data], size
+def _encode(value: object, limit: int, action: str, is_result: bool) -> Payload:
     pieces = Pieces(limit)
     try:
         _check_strings(value, limit)

@@ -1,9 +1,10 @@
 """Writing a slot's statistics. Its worker does so, or the supervisor once the worker is dead."""
 
+import contextlib
 from bisect import bisect_left
 from typing import Literal
 
-from .table import ACTIONS, BINS, BUCKETS, NAME_BYTES, Table
+from .table import ACTIONS, BINS, BUCKETS, LOCKED, NAME_BYTES, Table
 
 Outcome = Literal["ok", "error", "timeout", "lost"]
 
@@ -81,11 +82,13 @@ class Counters:
         for number in range(OTHER_ACTIONS):
             start = number * NAME_BYTES
             # Tickets start at 1, so no claim locks these bytes.
-            if not table.known_length[number] and table.try_lock(number):
-                if not table.known_length[number]:
-                    table.known_name[start : start + len(action)] = action
-                    table.known_length[number] = len(action)
-                table.unlock(number)
+            if not table.known_length[number]:
+                with contextlib.suppress(*LOCKED):
+                    table.lock(number)
+                    if not table.known_length[number]:
+                        table.known_name[start : start + len(action)] = action
+                        table.known_length[number] = len(action)
+                    table.unlock(number)
             if table.known_name[start : start + table.known_length[number]] == action:
                 return number
         return OTHER_ACTIONS

@@ -1,6 +1,7 @@
 """The format of a frame: a header, the action's name, and a pickle if it is small."""
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from .table import NAME_BYTES
@@ -52,6 +53,7 @@ class BadFrame(ConnectionError):
     """What arrived is not a frame, so the connection cannot be used any more."""
 
 
+@lru_cache(maxsize=1024)
 def action_name(action: str) -> bytes:
     return action.encode(errors="replace")[:NAME_BYTES]
 

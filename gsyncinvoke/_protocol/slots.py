@@ -12,7 +12,7 @@ second call.
 
 from typing import NamedTuple
 
-from .table import EXIT_RECORDS, SLOTS, State, Table
+from .table import EXIT_RECORDS, LOCKED, SLOTS, State, Table
 
 EMPTY, STARTING, IDLE, BUSY, STOPPING = map(int, State)
 
@@ -52,7 +52,11 @@ def find_free(table: Table, start: int = 0, end: int = SLOTS) -> int:
 def claim(table: Table, slot: int) -> int:
     """Returns the ticket, or 0 if the slot is not free."""
     ticket = table.ticket[slot]
-    if not table.try_lock(byte := ticket * SLOTS + slot):
+    if table.claimed[slot] == ticket or table.state[slot] != IDLE:
+        return 0
+    try:
+        table.lock(byte := ticket * SLOTS + slot)
+    except LOCKED:
         return 0
     try:
         if table.state[slot] == IDLE and table.claimed[slot] != ticket == table.ticket[slot]:

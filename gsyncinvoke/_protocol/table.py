@@ -27,7 +27,7 @@ NAME_BYTES = 128
 BUCKETS = tuple(float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5))
 BINS = len(BUCKETS) + 1
 _MAGIC = int.from_bytes(b"gsyinv02", "little")
-_TRY_LOCK = LOCK_EX | LOCK_NB
+LOCKED = (BlockingIOError, PermissionError)
 
 
 class State(enum.IntEnum):
@@ -43,35 +43,30 @@ class State(enum.IntEnum):
 _IDLE = bytes([State.IDLE])
 
 
-def _columns(code: str, count: int, names: str) -> list[tuple[str, str, int]]:
-    return [(name, code, count) for name in names.split()]
-
-
-# `state` and `waiting` come first, at known offsets, so that mmap.find can search them.
-_COLUMNS = (
-    ("state", "B", SLOTS),
-    ("waiting", "B", ENTRIES),
-    *_columns("B", SLOTS, "retire action_length action_number"),
-    ("action_name", "B", SLOTS * NAME_BYTES),
-    ("known_name", "B", ACTIONS * NAME_BYTES),
-    ("known_length", "B", ACTIONS),
-    *_columns("q", 1, "magic size grown exits"),
-    *_columns("q", SLOTS, "pid incarnation ticket claimed started"),
-    *_columns("d", SLOTS, "since due writing_until wait_sum run_sum"),
-    *_columns("q", SLOTS, "calls ok errors timeouts lost restarts"),
-    *_columns("q", SLOTS * BINS, "wait_bins run_bins"),
-    *_columns("q", SLOTS * ACTIONS, "action_calls action_errors action_timeouts"),
-    ("action_seconds", "d", SLOTS * ACTIONS),
-    *_columns("q", ENTRIES, "entry_pid queued refused"),
-    ("oldest", "d", ENTRIES),
-    *_columns("q", EXIT_RECORDS, "exit_incarnation exit_code exit_started"),
+# Each group has a type, a number of records, and the fields of one record. A call then touches few
+# cache lines. `state` and `waiting` come first, so that mmap.find can search them.
+_GROUPS = (
+    ("B", SLOTS, "state"),
+    ("B", ENTRIES, "waiting"),
+    *(("B", SLOTS, name) for name in ("retire", "action_length", "action_number")),
+    ("B", SLOTS * NAME_BYTES, "action_name"),
+    ("B", ACTIONS * NAME_BYTES, "known_name"),
+    ("B", ACTIONS, "known_length"),
+    ("q", SLOTS, "ticket claimed started pid incarnation writing_until since due"),
+    ("q", SLOTS, "calls ok errors timeouts lost restarts wait_sum run_sum"),
+    ("q", SLOTS * BINS, "wait_bins run_bins"),
+    ("q", SLOTS * ACTIONS, "action_calls action_errors action_timeouts action_seconds"),
+    ("q", ENTRIES, "entry_pid queued refused oldest"),
+    ("q", EXIT_RECORDS, "exit_incarnation exit_code exit_started"),
+    ("q", 1, "magic size grown exits"),
 )
-_WIDTH = {"B": 1, "q": 8, "d": 8}
-_SIZE = sum(_WIDTH[code] * count for _, code, count in _COLUMNS)
+_FLOATS = {"writing_until", "since", "due", "wait_sum", "run_sum", "action_seconds", "oldest"}
+_WIDTH = {"B": 1, "q": 8}
+_SIZE = sum(_WIDTH[code] * count * len(names.split()) for code, count, names in _GROUPS)
 
 
 class Table:
-    """One process's mapping of the table. Each column is an attribute."""
+    """One process's mapping of the table. Each field is an attribute, indexed by record."""
 
     # Of the pool, in cell 0.
     magic: memoryview
@@ -122,6 +117,10 @@ class Table:
 
     # The first idle slot from one number up to another, or -1.
     find_idle: Callable[[int, int], int]
+    # On one byte's number. `lock` raises one of LOCKED in place of waiting. A lock belongs to the
+    # process, so its threads must take turns.
+    lock: Callable[[int], None]
+    unlock: Callable[[int], None]
 
     _fd = -1
 
@@ -137,11 +136,16 @@ class Table:
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             self._map = mmap.mmap(self._fd, _SIZE, access=access)
             self.find_idle = partial(self._map.find, _IDLE)
+            self.lock = partial(lockf, self._fd, LOCK_EX | LOCK_NB, 1)
+            self.unlock = partial(lockf, self._fd, LOCK_UN, 1)
             whole: Any = memoryview(self._map)
             offset = 0
-            for name, code, count in _COLUMNS:
-                end = offset + _WIDTH[code] * count
-                setattr(self, name, whole[offset:end].cast(code))
+            for code, count, names in _GROUPS:
+                width = len(fields := names.split())
+                end = offset + _WIDTH[code] * count * width
+                for at, name in enumerate(fields):
+                    cells = whole[offset:end].cast("d" if name in _FLOATS else code)
+                    setattr(self, name, cells[at::width])
                 offset = end
             if fresh:
                 self.magic[0] = _MAGIC
@@ -154,17 +158,6 @@ class Table:
     def __del__(self, close: Any = native.close) -> None:
         if self._fd >= 0:
             close(self._fd)
-
-    def try_lock(self, byte: int) -> bool:
-        """The lock belongs to the process, so its threads must take turns."""
-        try:
-            lockf(self._fd, _TRY_LOCK, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def unlock(self, byte: int) -> None:
-        lockf(self._fd, LOCK_UN, 1, byte)
 
     def current_size(self) -> int:
         return max(self.size[0], self.grown[0])

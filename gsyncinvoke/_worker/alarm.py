@@ -39,6 +39,7 @@ class Alarm(Deadline):
         self.broke_an_import = False
         self.canceller = Canceller(self, kill_after, self.move)
         self._on_moved = on_moved
+        self._handler = self._ring
         self._has_interrupted = False
         self._inside = self._is_set = False
 
@@ -52,9 +53,10 @@ class Alarm(Deadline):
         self.timed_out = self._has_interrupted = self.canceller.has_cancelled = False
         self.canceller.had_callback = False
         # The last call may have replaced the handler or blocked the signal.
-        signal(_ALARM[0], self._ring)
+        signal(_ALARM[0], self._handler)
         pthread_sigmask(SIG_UNBLOCK, _ALARM)
-        setitimer(ITIMER_REAL, max(deadline - monotonic(), _SOONEST), _REPEAT_INTERVAL)
+        left = deadline - monotonic()
+        setitimer(ITIMER_REAL, left if left > _SOONEST else _SOONEST, _REPEAT_INTERVAL)
 
     def move(self, deadline: float) -> None:
         """Bring the deadline forward. Any thread may do this while the call runs."""

@@ -47,9 +47,10 @@ class CallHandler:
         self._action, self.is_unheard, self.batch_kinds = frame.action, False, ()
         if self._watches_caller:
             self._alarm.canceller.watch(channel)
-        message, error = self._load(channel, frame)
-        if error is not None:
-            return self._fail(channel, error, may_have_run=False)
+        try:
+            message = self._alarm.run(channel.load, frame)
+        except codec.PICKLE_ERRORS as error:
+            return self._fail(channel, _not_loaded(channel, frame, error), may_have_run=False)
         if message[1] is BATCH:
             return self._run_batch(runner, channel, message[0], message[2], waited)
         reply = self._stage(runner, channel, message[0], *runner.start(message, waited))
@@ -93,23 +94,15 @@ class CallHandler:
             self._alarm.canceller.watch(channel)
         if frame.kind == CALL:
             self._counters.show(frame.action)
-        value, error = self._load(channel, frame)
-        if error is None:
-            action = frame.action.decode(errors="replace")
-            return self._stage(runner, channel, action, *runner.resume(frame.kind, value))
-        if self._alarm.timed_out:
-            return self._stage(runner, channel, self.action, *runner.resume(ABORT, None))
-        return self._fail(channel, error, may_have_run=False)
-
-    def _load(self, channel: Channel, frame: Frame) -> tuple[Any, Exception | None]:
+        action = frame.action.decode(errors="replace")
         try:
-            return self._alarm.run(channel.load, frame), None
-        except DeadlineReached as reached:
+            value = self._alarm.run(channel.load, frame)
+        except DeadlineReached:
             channel.skip(frame)
-            return None, timed_out(frame.action.decode(errors="replace"), reached.__traceback__)
+            return self._stage(runner, channel, action, *runner.resume(ABORT, None))
         except codec.PICKLE_ERRORS as error:
-            action = frame.action.decode(errors="replace")
-            return None, codec.unreadable(action, error, is_result=False)
+            return self._fail(channel, _not_loaded(channel, frame, error), may_have_run=False)
+        return self._stage(runner, channel, action, *runner.resume(frame.kind, value))
 
     def _stage(
         self, runner: CallRunner, channel: Channel, action: str, kind: int, value: Any
@@ -118,6 +111,8 @@ class CallHandler:
             return self._fail(channel, value, may_have_run=runner.has_started)
         try:
             payload = codec.encode_result(value, self._limit, action)
+            if payload[1] <= frames.INLINE_LIMIT:
+                return kind, b"".join(payload[0]), payload[1]
             return kind, self._write(channel, payload, action), payload[1]
         except Exception as error:
             if runner.is_pinned and not runner.is_session:
@@ -154,3 +149,11 @@ class CallHandler:
                     return frame
         except OSError:
             return None
+
+
+def _not_loaded(channel: Channel, frame: Frame, error: BaseException) -> Exception:
+    action = frame.action.decode(errors="replace")
+    if not isinstance(error, DeadlineReached):
+        return codec.unreadable(action, error, is_result=False)
+    channel.skip(frame)
+    return timed_out(action, error.__traceback__)

@@ -1,7 +1,9 @@
 """One driver, and a call's way through its integrations and hooks. Knows no sockets or tables."""
 
+import contextlib
 from collections.abc import Callable, Generator
 from contextvars import Context
+from time import monotonic
 from types import CoroutineType, GeneratorType, TracebackType
 from typing import Any
 
@@ -76,7 +78,8 @@ class CallRunner:
             try:
                 self._call_context.run(self._surround, carried, waited)
             except Exception as error:
-                self._forget_request()
+                with contextlib.suppress(DeadlineReached):
+                    self._leave(error)
                 return FAILURE, error
         return self._call_context.run(self._step, self._begin, target)
 
@@ -246,21 +249,18 @@ class CallRunner:
         self._leave(error)
 
     def _leave(self, error: BaseException | None) -> None:
-        surroundings, self._surroundings = self._surroundings, None
         try:
-            if surroundings is not None:
+            if (surroundings := self._surroundings) is not None:
+                self._surroundings = None
                 surroundings.leave(error)
         finally:
-            self._forget_request()
-        if not self._deadline.timed_out:
+            # The arguments may be large, and the worker may now idle for hours.
+            close_request(self._request)
+            self.driver.__dict__.pop("request", None)
+            del self._request
+            self._call_context = self._driver_context
+        if monotonic() >= self._deadline.at and not self._deadline.timed_out:
             self._deadline.check()
-
-    def _forget_request(self) -> None:
-        """The arguments may be large, and the worker may now idle for hours."""
-        close_request(self._request)
-        vars(self.driver).pop("request", None)
-        del self._request
-        self._call_context = self._driver_context
 
     def _close_streams(self) -> None:
         while self._streams:

@@ -55,6 +55,7 @@ class _Worker:
         self._handler = CallHandler(self._alarm, self._counters, config.settings)
         self._listener = Listener(config.runtime, config.number, config.slot, control.fd)
         self._intake = Intake(self._table, config.slot, self._cells, self._listener)
+        self._has_limits = bool(config.max_calls or config.settings.max_memory)
         self._calls_left = config.max_calls or sys.maxsize
         self._reason_to_leave: str | None = None
         self._tidy_at = math.inf
@@ -107,11 +108,13 @@ class _Worker:
                 [_outcome(alarm, each) for each in self._handler.batch_kinds], ran
             )
         else:
-            self._counters.end_call(_outcome(alarm, kind), ran)
+            is_ok = kind != FAILURE and not alarm.timed_out
+            self._counters.end_call("ok" if is_ok else _outcome(alarm, kind), ran)
         self._counters.record_times(waited, ran)
         if self._tidy_at == math.inf:
             self._tidy_at = began + ran + _TIDY_INTERVAL
-        self._reason_to_leave = self._find_reason_to_leave()
+        if self._has_limits or alarm.timed_out:
+            self._reason_to_leave = self._find_reason_to_leave()
         is_leaving = self._reason_to_leave is not None or retire[slot]
         reply = frames.reply_header(kind, LEAVING if is_leaving else 0, frame.ticket, ran, size)
         if self._handler.is_unheard:

@@ -14,15 +14,8 @@ from kit import sync
 
 from gsyncinvoke._caller import call_queue
 from gsyncinvoke._caller.connections import Connections
+from gsyncinvoke._caller.invoker import client_of
 from gsyncinvoke._caller.waiters import GreenletWaiter
-from gsyncinvoke._protocol.table import Table
-
-# The worst moment of each stage of a call: just before this method runs.
-STAGES = {
-    "inside the lock": (Table, "unlock"),
-    "having claimed": (Connections, "take"),
-    "before its reply": (GreenletWaiter, "_sleep"),
-}
 
 
 def record(token):
@@ -35,7 +28,12 @@ def record_and_pass_nobody_over(token):
 
 
 def strike_at(stage, signal_number):
-    kind, name = STAGES[stage]
+    # The worst moment of each stage of a call is just before this method runs.
+    kind, name = {
+        "inside the lock": (client_of(sync).table, "unlock"),
+        "having claimed": (Connections, "take"),
+        "before its reply": (GreenletWaiter, "_sleep"),
+    }[stage]
     real = getattr(kind, name)
 
     def strike(*args):

@@ -50,13 +50,12 @@ class SteppedTable:
         give_way()
         return self.real.find_idle(start, end)
 
-    def try_lock(self, byte):
+    def lock(self, byte):
         give_way()
         if byte in self.locked:
             self.lock_conflicts += 1
-            return False
+            raise BlockingIOError
         self.locked.add(byte)
-        return True
 
     def unlock(self, byte):
         give_way()
