@@ -10,6 +10,8 @@ TASKS = ["cronsim>=2.6", "SQLAlchemy>=2.0.16", "tzdata"]
 WEB = ["Jinja2>=3.1", "Werkzeug>=3.0"]
 METRICS = ["prometheus_client>=0.17"]
 EXAMPLE = ["Flask>=3.0", *TASKS, *METRICS, *WEB]
+# tokenizers 1.0 has another interface, and needs Python 3.11.
+MODEL_EXAMPLE = ["Flask>=3.0", "huggingface_hub>=0.34", "numpy", "onnxruntime", "tokenizers<1"]
 
 setup(
     name="gsyncinvoke",
@@ -37,8 +39,10 @@ setup(
         "metrics": METRICS,
         "web": WEB,
         "example": EXAMPLE,
+        "model-example": MODEL_EXAMPLE,
         "test": [
             *EXAMPLE,
+            *MODEL_EXAMPLE,
             "alembic",
             "axe-playwright-python",
             "build",
@@ -70,10 +74,13 @@ setup(
         ],
         "bench": [
             *EXAMPLE,
+            *MODEL_EXAMPLE,
             "gipc",
             "gunicorn>=25",
             "huey",
+            "litserve",
             "matplotlib",
+            "mosec",
             "numpy",
             "Pebble",
             "procrastinate",

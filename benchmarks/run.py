@@ -9,8 +9,10 @@ import chart
 import growth
 import integrations
 import large_queue
+import models
 import quick_jobs
 import real_work
+import scaling
 from results import Results
 
 SECTIONS = {
@@ -20,6 +22,7 @@ SECTIONS = {
         *(calls.calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
         *(integrations.integrations, integrations.cancelling),
+        *(models.model, scaling.preload, scaling.autoscaling),
         *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
         *(quick_jobs.jobs, quick_jobs.idle, quick_jobs.spread),
         *(campaign.campaign, large_queue.large_queue),

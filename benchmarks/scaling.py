@@ -5,27 +5,22 @@ import os
 import subprocess
 import sys
 
+from models import model_environment
 from results import ROUNDS
 from servers import SUBJECT
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 VARIANTS = {"each worker imports": False, "preload": True}
 
 
 def preload(results):
-    from huggingface_hub import hf_hub_download
-
-    env = {
-        "MODEL": hf_hub_download(REPOSITORY, "onnx/model.onnx"),
-        "TOKENIZER": hf_hub_download(REPOSITORY, "tokenizer.json"),
-    }
+    env = model_environment()
     for name, is_on in VARIANTS.items():
         calls = 10_000 if is_on else 0
-        figures = _run("memory", calls, "minilm", env=env, workers=4, preload=is_on)
+        figures = _run("memory", calls, "weights", env=env, workers=4, preload=is_on)
         for moment, megabytes in figures.items():
             results.add("Four workers of MiniLM: PSS, MiB", f"{name}, {moment}", megabytes)
     for name, is_on in VARIANTS.items():
-        for took in _run("replacement", ROUNDS, "minilm", env=env, workers=1, preload=is_on):
+        for took in _run("replacement", ROUNDS, "weights", env=env, workers=1, preload=is_on):
             results.add("MiniLM: from SIGKILL to the next answer, ms", name, took)
 
 

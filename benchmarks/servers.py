@@ -94,7 +94,8 @@ def family(pid, prefix=""):
 @contextlib.contextmanager
 def gunicorn(*arguments, env=(), attach=None):
     with scratch() as directory:
-        hooks = f"import gsyncinvoke\ngsyncinvoke.attach(globals(), {attach!r})" if attach else ""
+        modules = [attach] if isinstance(attach, str) else attach
+        hooks = f"import gsyncinvoke\ngsyncinvoke.attach(globals(), *{modules!r})" if attach else ""
         (directory / "conf.py").write_text(hooks)
         with contextlib.ExitStack() as stack:
             with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:

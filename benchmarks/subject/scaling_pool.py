@@ -9,9 +9,9 @@ from gsyncinvoke import Driver, SyncInvoker
 
 class Scaling(Driver):
     def embed(self, text):
-        import minilm
+        import weights
 
-        return minilm.embed(text)
+        return weights.embed([text])[0]
 
     def nap(self, seconds):
         time.sleep(seconds)
