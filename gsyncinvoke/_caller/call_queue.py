@@ -271,6 +271,7 @@ class CallQueue:
                 self._listening.pop(hub).stop()
             # Other loops may be watching the wakeup socket. The last of them closes it.
             self.entry.wake_caller(self.entry.index)
+            self.entry.release()
             self._close_entry_if_unwatched()
 
     def disown(self) -> None:

@@ -42,7 +42,12 @@ class CallerEntry:
     def wake_worker(self, slot: int) -> None:
         wake(self.wakeup_socket, self._runtime.worker_wakeup(self._number, slot))
 
-    def close(self) -> None:
-        if self.wakeup_socket.fileno() >= 0:
-            self.wakeup_socket.close()
+    def release(self) -> None:
+        """Never late: closing the file would also drop the lock of this process's next entry."""
+        if self._lock >= 0:
             native.close(self._lock)
+            self._lock = -1
+
+    def close(self) -> None:
+        self.wakeup_socket.close()
+        self.release()

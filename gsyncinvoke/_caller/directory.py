@@ -56,13 +56,14 @@ def transport_for(settings: Settings) -> Client | FollowingClient:
 def _open(
     binding: context.Binding, name: str, served: list[str]
 ) -> Client | FollowingClient | None:
-    pools = Runtime(binding.directory).read_manifest()["pools"]
+    newest = (binding.successor and binding.successor()) or binding
+    pools = Runtime(newest.directory).read_manifest()["pools"]
     served.extend(pools)
     if name not in pools:
         return None
-    client = Client(binding, name, pools[name]["number"], pools[name]["driver"])
+    client = Client(newest, name, pools[name]["number"], pools[name]["driver"])
     _clients[binding, name] = (
-        FollowingClient(binding, client, partial(_reopen, name)) if binding.successor else client
+        FollowingClient(newest, client, partial(_reopen, name)) if binding.successor else client
     )
     binding.on_unbind.append(lambda: _close(binding, name))
     return _clients[binding, name]

@@ -7,6 +7,7 @@ from .._core.errors import PoolUnavailable
 from .._core.worker_info import WorkerInfo
 from .._os import native
 from .._protocol.codec import Payload
+from .._protocol.frames import FAILURE
 from .call import HELD, Call
 from .client import Client
 from .transport import Reply
@@ -52,7 +53,15 @@ class FollowingClient:
                 return reply
 
     def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
-        return self.current().perform_everywhere(call)
+        """If a reload interrupts it, it starts again on the new workers."""
+        while True:
+            client = self.current()
+            replies = yield from client.perform_everywhere(call)
+            is_cut_off = any(
+                kind == FAILURE and isinstance(value, PoolUnavailable) for kind, value in replies
+            )
+            if not is_cut_off or self.current() is client:
+                return replies
 
     def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]:
         return self._held[call].resume(call, kind, action, payload)

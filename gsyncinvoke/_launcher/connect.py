@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._core import context
 from .._core.errors import ConfigError, PoolUnavailable
@@ -12,6 +12,12 @@ from .._core.settings import check_count
 
 if TYPE_CHECKING:
     from .servers import RunningGeneration
+
+# By server id.
+_bindings: dict[str, context.Binding] = {}
+_open_blocks: Counter[str] = Counter()
+# By pid, because a fork may copy a lock that is held.
+_locks: dict[int, Any] = {}
 
 
 @contextlib.contextmanager
@@ -29,9 +35,29 @@ def connect(
     place = None if temp_dir is None else os.path.abspath(temp_dir)
     with contextlib.ExitStack() as stack:
         for generation in _choose(place, server_pid):
-            context.bind(binding := _Follower(generation, place).binding)
-            stack.callback(context.unbind, binding)
+            stack.enter_context(_bound(generation, place))
         yield
+
+
+@contextlib.contextmanager
+def _bound(generation: "RunningGeneration", temp_dir: str | None) -> Iterator[None]:
+    """Blocks that overlap, in threads or tasks, share one binding until the last of them ends."""
+    from .._os import native
+
+    server = generation.server_id
+    # No step under this lock yields, so greenlets never contend for it.
+    with (lock := _locks.setdefault(os.getpid(), native.RLock())):
+        if not _open_blocks[server]:
+            _bindings[server] = _Follower(generation, temp_dir).binding
+            context.bind(_bindings[server])
+        _open_blocks[server] += 1
+    try:
+        yield
+    finally:
+        with lock:
+            _open_blocks[server] -= 1
+            if not _open_blocks[server]:
+                context.unbind(_bindings.pop(server))
 
 
 def _find_own(temp_dir: str | None) -> "list[RunningGeneration]":

@@ -130,8 +130,24 @@ def _exit_as_python_does() -> None:
     # libraries would crash or hang on the template's threads, which it does not have.
     sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
-    gc.collect()
+    _finalize_own_objects()
     ctypes.CDLL(None).fflush(None)
+
+
+def _finalize_own_objects() -> None:
+    """Those made since the fork. A wrapper goes before the file that it writes to."""
+    depths: dict[type, int] = {
+        io.TextIOWrapper: 0,
+        io.BufferedWriter: 2,
+        io.BufferedRandom: 2,
+        io.FileIO: 3,
+    }
+    finalizable = [each for each in gc.get_objects() if hasattr(type(each), "__del__")]
+    for each in sorted(finalizable, key=lambda each: depths.get(type(each), 1)):
+        with contextlib.suppress(Exception):
+            # Closing a reader would wait for a thread that is blocked in it.
+            if not isinstance(each, io.IOBase) or each.writable():
+                each.__del__()
 
 
 def _exit_after(seconds: float, code: int) -> None:

@@ -65,9 +65,14 @@ def rehearse_fork() -> None:
     native.waitpid(pid, 0)
 
 
-def serve_forks(main: Callable[[Any, ControlSocket], None], control: ControlSocket) -> None:
-    """Run `main` in a new process for each request. Anything else that arrives ends the loop."""
-    inheritance = _Inheritance(control)
+def serve_forks(
+    main: Callable[[Any, ControlSocket], None], control: ControlSocket, connections: list[int]
+) -> None:
+    """Run `main` in a new process for each request. Anything else that arrives ends the loop.
+
+    In each such process, the descriptors in `connections` act as if their peer had closed them.
+    """
+    inheritance = _Inheritance(control, connections)
     control.send("ready")
     while True:
         # A copy of the descriptor, so that no child inherits a socket object.
@@ -88,7 +93,8 @@ def serve_forks(main: Callable[[Any, ControlSocket], None], control: ControlSock
 class _Inheritance:
     """What the template has loaded, which its children must use but not dispose of."""
 
-    def __init__(self, control: ControlSocket) -> None:
+    def __init__(self, control: ControlSocket, connections: list[int]) -> None:
+        self._connections = connections
         gc.collect()
         # Otherwise each child would write the same buffered text.
         child_main.flush_files()
@@ -103,6 +109,12 @@ class _Inheritance:
         child_main.preloaded_objects = self._objects
         for fd in self._own_fds:
             native.close(fd)
+        # Not simply closed, because the user's objects would then use another file's number.
+        ended, peer = _socket.socketpair()
+        for fd in self._connections:
+            os.dup2(ended.fileno(), fd, inheritable=False)
+        ended.close()
+        peer.close()
         for number, handler in self._handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
             signal.siginterrupt(number, False)

@@ -1,5 +1,6 @@
 """Finding what an import has left behind that does not survive a fork."""
 
+import _socket
 import contextlib
 import os
 import sys
@@ -33,29 +34,57 @@ def find(modules: list[str], our_fds: set[int]) -> Iterator[str]:
         elif hasattr(kind, "fileno"):
             with contextlib.suppress(Exception):
                 names[value.fileno()] = f" ({name})"
-    for fd, text in _shared_descriptors(process):
-        if fd > 2 and fd not in our_fds:
-            yield f"{text}{names.get(fd, '')}, which every worker will share"
-
-
-def _shared_descriptors(process: psutil.Process) -> Iterator[tuple[int, str]]:
-    for each in process.net_connections("all"):
-        # Datagrams from several processes do not get mixed up.
-        if each.type.name != "SOCK_DGRAM":
-            address = each.raddr if each.raddr and not isinstance(each.raddr, str) else None
-            place = f"to {address.ip} port {address.port}" if address else "on this host"
-            yield each.fd, f"a connection {place}"
+    for fd, text in find_connections(our_fds).items():
+        yield f"{text}{names.get(fd, '')}, which will be closed in the workers"
     for file in process.open_files():
-        # Neither do appended lines.
-        if not file.flags & os.O_APPEND:
-            yield file.fd, f"the open file {file.path}"
+        # Appended lines do not get mixed up.
+        if file.fd > 2 and file.fd not in our_fds and not file.flags & os.O_APPEND:
+            yield f"the open file {file.path}{names.get(file.fd, '')}, which all workers will share"
+    for child in process.children():
+        with contextlib.suppress(psutil.Error):
+            yield f"the process {child.name()!r} (pid {child.pid}), which all workers will share"
+
+
+def find_connections(our_fds: set[int]) -> dict[int, str]:
+    """The descriptors on which one worker could read an answer that is meant for another."""
+    process, found, pipes = psutil.Process(), {}, {}
+    for child in process.children():
+        for fd in (0, 1):
+            with contextlib.suppress(OSError, psutil.Error):
+                pipes[os.readlink(f"/proc/{child.pid}/fd/{fd}")] = child.name()
+    outputs = set()
+    for fd in sorted(map(int, os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError):
+            target = os.readlink(f"/proc/self/fd/{fd}")
+            if fd <= 2 or fd in our_fds:
+                outputs.add(target)
+            elif target in outputs or not target.startswith(("pipe:", "socket:")):
+                continue
+            elif target in pipes:
+                found[fd] = f"a pipe to {pipes[target]!r}"
+            elif target.startswith("socket:") and (peer := _peer(fd)):
+                found[fd] = f"a connection to {peer}"
+    return found
+
+
+def _peer(fd: int) -> str | None:
+    """None for datagrams, which do not get mixed up, and for a pair within this process."""
+    with contextlib.closing(_socket.socket(fileno=os.dup(fd))) as sock:
+        if sock.type == _socket.SOCK_DGRAM or not (peer := sock.getpeername()):
+            return None
+    return f"{peer[0]} port {peer[1]}" if isinstance(peer, tuple) else repr(os.fsdecode(peer))
 
 
 def _application_globals(modules: list[str]) -> Iterator[tuple[str, Any]]:
+    """With the attributes of the classes that those modules define."""
     packages = {name.partition(".")[0] for name in modules}
     for module_name, module in list(sys.modules.items()):
         values = getattr(module, "__dict__", {})
         path = values.get("__file__")
         is_own = isinstance(path, str) and not is_installed(path)
         if is_own or module_name.partition(".")[0] in packages:
-            yield from ((f"{module_name}.{name}", value) for name, value in list(values.items()))
+            for name, value in list(values.items()):
+                yield f"{module_name}.{name}", value
+                if issubclass(type(value), type) and value.__module__ == module_name:
+                    for attribute, each in vars(value).items():
+                        yield f"{module_name}.{name}.{attribute}", each

@@ -55,6 +55,8 @@ class Service:
         """For `status`."""
         process = self._child.process
         state = "running" if self._child.is_ready else "starting"
+        if process is not None and process.frozen_since is not None:
+            state = "frozen"
         return {
             "name": self._definition["name"],
             "pid": process and process.pid,

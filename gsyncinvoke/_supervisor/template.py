@@ -126,7 +126,8 @@ def _main(config: WorkerConfig, control: ControlSocket) -> None:
     loaded = load(config)
     config.log_file.install()
     template_main.rehearse_fork()
-    for hazard in fork_hazards.find(config.modules, {control.fd, config.log_file.fd}):
+    our_fds = {control.fd, config.log_file.fd}
+    for hazard in fork_hazards.find(config.modules, our_fds):
         log.warning(
             "Pool %r has preload=True, and its import leaves %s. Make that in on_worker_start.",
             config.settings.name,
@@ -136,4 +137,4 @@ def _main(config: WorkerConfig, control: ControlSocket) -> None:
     def run_worker(changes: dict[str, Any], own_control: ControlSocket) -> None:
         serve(replace(config, **changes), own_control, loaded)
 
-    template_main.serve_forks(run_worker, control)
+    template_main.serve_forks(run_worker, control, [*fork_hazards.find_connections(our_fds)])

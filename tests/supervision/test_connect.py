@@ -1,16 +1,20 @@
 """connect(): calling a server's pools from outside."""
 
+import asyncio
 import importlib
+import os
 import signal
 import sys
 import threading
 from concurrent.futures import wait
+from pathlib import Path
 
 import pytest
 from harness import Server, lines, wait_for_death, wait_until
 from manual import write_code
 
 from gsyncinvoke import ConfigError, PoolUnavailable, WorkerLost, connect
+from gsyncinvoke._protocol.runtime import Runtime
 
 
 @pytest.fixture
@@ -122,3 +126,60 @@ def test_choosing_a_server(sandbox, sync):
         pass
     with pytest.raises(ConfigError, match="server_pid is '1'"), connect(server_pid="1"):
         pass
+
+
+def test_a_first_call_after_a_reload_finds_the_new_pool(sandbox, sync):
+    server = started(sandbox)
+    with connect(sandbox.temp):
+        reload(server)
+        wait_until(lambda: len(list(sandbox.temp.glob("gsyncinvoke.*"))) == 1)
+        assert sync.invoke().echo(1) == 1
+
+
+def test_a_broadcast_that_a_reload_interrupts_reaches_every_new_worker(
+    sandbox, sync, gate, background
+):
+    server = started(sandbox)
+    with connect(sandbox.temp):
+        background(sync.invoke(1000).hold, gate.path)
+        gate.wait_for()
+        broadcast = background(sync.broadcast(1000).record, "cleared")
+        wait_until(lambda: lines(sandbox.path / "calls"))
+        (idle,) = sandbox.wait_for_workers("idle", 1)
+        reload(server)
+        # Its exit shows that the old pool is closing.
+        wait_for_death(idle["pid"])
+        gate.open()
+        assert broadcast.result() == ["cleared"] * 2
+        assert len(lines(sandbox.path / "calls")) == 1 + 2
+
+
+def test_blocks_that_overlap_do_not_end_each_other(sandbox, sync, gate, background):
+    def call_in_a_block():
+        with connect(sandbox.temp):
+            return sync.invoke(1000).hold(gate.path, "done")
+
+    started(sandbox, pool={"workers": 1})
+    with connect(sandbox.temp):
+        sync.invoke().echo(1)
+        calls = [background(call_in_a_block) for _ in range(2)]
+        gate.wait_for()
+        sandbox.wait_for_waiting(1)
+    gate.open()
+    assert [call.result() for call in calls] == ["done"] * 2
+
+
+def test_a_block_that_follows_another_keeps_its_entry(sandbox, sync):
+    async def two_blocks():
+        for _ in range(2):
+            with connect(sandbox.temp):
+                # Some of these wait, so the loop watches the entry's socket.
+                await asyncio.gather(*(sync.ainvoke().sleep(0.05) for _ in range(6)))
+                locks = Path("/proc/locks").read_text().splitlines()
+                held = [line for line in locks if f" {os.getpid()} " in line and inode in line]
+        return held
+
+    started(sandbox)
+    (entries,) = [Runtime(path).entries(0) for path in sandbox.temp.glob("gsyncinvoke.*")]
+    inode = f":{os.stat(entries).st_ino} "
+    assert len(asyncio.run(two_blocks())) == 1

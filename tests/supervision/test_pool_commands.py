@@ -117,3 +117,9 @@ def test_status_shows_a_dispatcher_that_has_no_pool(sandbox, make_shop):
     assert f"server {process.pid}, pid {dispatcher.pid}   running" in status(sandbox).stdout
     (shown,) = json.loads(status(sandbox, "--json").stdout)["dispatchers"]
     assert (shown["server_pid"], shown["pid"]) == (process.pid, dispatcher.pid)
+    freeze(dispatcher.pid)
+    try:
+        wait_until(lambda: "frozen" in status(sandbox).stdout)
+        assert status(sandbox).returncode == 1
+    finally:
+        dispatcher.resume()

@@ -1,5 +1,6 @@
 """preload=True: workers are forks of one template."""
 
+import gzip
 import os
 import signal
 import socket
@@ -169,7 +170,9 @@ libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
 cache = socket.create_connection(("127.0.0.1", {port}))
 db = sqlite3.connect("{sandbox.path}/shop.db")
 db.execute("CREATE TABLE IF NOT EXISTS t (a)")
-dice, noise = random.Random(), numpy.random.default_rng()
+dice = random.Random()
+class Noisy:
+    noise = numpy.random.default_rng()
 harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=socket.SOCK_DGRAM)
 """)
     warnings = [line for line in capfd.readouterr().err.splitlines() if "WARNING" in line]
@@ -177,13 +180,32 @@ harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=soc
         "the thread 'refresher'",
         "1 native thread",
         "the random generator extra.dice",
-        "the random generator extra.noise",
+        "the random generator extra.Noisy.noise",
         f"a connection to 127.0.0.1 port {port} (extra.cache)",
         f"the open file {sandbox.path}/shop.db",
     ]
     assert len(warnings) == len(expected)
     for words, line in zip(expected, warnings, strict=True):
         assert f"Pool 'Kit' has preload=True, and its import leaves {words}" in line
+
+
+def test_no_worker_can_read_an_answer_on_a_connection_of_the_import(preload, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        sync = preload(f"""
+import socket, subprocess
+helper = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+cache = socket.create_connection({listener.getsockname()})
+own = socket.socketpair()
+""")
+        for write in ("helper.stdin.write", "cache.send"):
+            with pytest.raises(BrokenPipeError):
+                sync.invoke().evaluate(f"extra.{write}(b'question')")
+        reads = "extra.helper.stdout.read(), extra.cache.recv(1)"
+        assert sync.invoke().evaluate(reads) == (b"", b"")
+        assert sync.invoke().evaluate("extra.own[0].send(b'x'), extra.own[1].recv(1)") == (1, b"x")
+    log = capfd.readouterr().err
+    assert "a pipe to 'cat', which will be closed" in log
+    assert "the process 'cat'" in log
 
 
 def test_a_workers_exit_saves_its_own_writes_and_removes_nothing_shared(sandbox):
@@ -219,10 +241,12 @@ def test_a_worker_finishes_its_work_but_runs_no_destructor_of_a_c_library(preloa
     sync = preload(extra, workers=1, max_calls=1)
     (worker,) = sync.worker_info()
     sandbox.write("stopped", "")
-    sync.invoke().evaluate("exiting.Exiting().leave_work()")
+    sync.invoke().evaluate("exiting.kept.append(it := exiting.Exiting()) or it.leave_work()")
     wait_until(lambda: sync.invoke().identity()["pid"] != worker.pid)
     assert len(lines(sandbox.path / "exit")) == 5
     assert (lines(sandbox.path / "text"), lines(sandbox.path / "c")) == (["text"], ["from C"])
+    assert gzip.decompress((sandbox.path / "zipped").read_bytes()) == b"zipped"
+    assert list(sandbox.temp.glob("scratch*")) == []
     assert "ERROR" not in capfd.readouterr().err
 
 

@@ -41,7 +41,9 @@ class Snapshot:
             if (pool.name, pool.server_pid) not in alive:
                 return f"Pool {pool.name!r} has no live worker."
         healthy = {pool.server_pid for pool in self.pools} | {
-            each["server_pid"] for each in self.dispatchers if each["state"] != "starting"
+            each["server_pid"]
+            for each in self.dispatchers
+            if each["state"] in ("running", "stopping")
         }
         for each in self.dispatchers:
             if each["server_pid"] not in healthy:

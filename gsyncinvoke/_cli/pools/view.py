@@ -21,6 +21,7 @@ _BAR = 8
 _SHOWN_ACTIONS = 10
 _COLOURS = {
     "running": "green",
+    "frozen": "red",
     "idle": "green",
     "busy": "yellow",
     "starting": "cyan",
