@@ -234,7 +234,10 @@ def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
         with make_engine(url).begin() as connection:
             shop.tasks.submit("send", connection=connection)
             assert not has_message()
-        wait_until(lambda: any(native.wait_readable(fd, 0) for fd in has_message.descriptors()))
+        for _ in range(2):
+            wait_until(lambda: any(native.wait_readable(fd, 0) for fd in has_message.descriptors()))
+            has_message()
+            shop.submit("send")
 
 
 def count_steps(database, work):

@@ -29,6 +29,8 @@ _SHORTEST_SILENCE = 10
 # For a migration or a retry, which may have millions of rows to go through.
 _LONGEST_STATEMENT = 3600
 _MOST_IDLE = 5
+# A connection that answered so recently is not tested before its next use.
+_FRESH_FOR = 0.002
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 # Some drivers say goodbye to the server when a connection is collected, even in a forked child.
@@ -155,6 +157,7 @@ class Database:
             if self._is_libpq:
                 watchdog.release(raw)
         after_commit = connection.info.pop("after_commit", ())
+        connection.info["used_at"] = time.monotonic()
         if len(self._idle) < _MOST_IDLE:
             self._idle.append(connection)
         else:
@@ -168,7 +171,7 @@ class Database:
             connection = self._idle.pop()
         except IndexError:
             return None
-        if not self._pings:
+        if not self._pings or time.monotonic() - connection.info["used_at"] < _FRESH_FOR:
             return connection
         raw = connection.connection.dbapi_connection
         try:

@@ -29,7 +29,8 @@ def find_namespace(connection: sa.Connection) -> str | None:
     query = (
         _POSTGRESQL_NAMESPACE if connection.dialect.name == "postgresql" else "SELECT DATABASE()"
     )
-    return connection.exec_driver_sql(query).scalar()
+    namespace: str | None = connection.exec_driver_sql(query).scalar()
+    return namespace
 
 
 def stored_version(connection: sa.Connection) -> int | None:

@@ -17,6 +17,12 @@ _FETCH = sa.select(tasks, Now().label("now")).where(tasks.c.id == sa.bindparam("
 _FETCH_LOCKED = _FETCH.with_for_update()
 _NEW = {"status": TaskStatus.PENDING.value, "created_at": Now(), "modified_at": Now()}
 _INSERT = Frequent(tasks.insert().values(_NEW))
+_INSERT_AND_NOTIFY = {
+    channel: tasks.insert()
+    .values(_NEW)
+    .returning(tasks.c.id, sa.literal_column(f"pg_notify('{channel.value}', '')::text"))
+    for channel in Channel
+}
 _INSERTS: dict[str, Any] = {"sqlite": sqlite.insert, "postgresql": postgresql.insert}
 _INSERT_UNLESS_KEY = {
     name: insert(tasks).values(_NEW).on_conflict_do_nothing(index_elements=["open_key"])
@@ -82,8 +88,13 @@ def mark_shares_stale(connection: sa.Connection, task_id: int) -> None:
 
 
 def submit(connection: sa.Connection, row: dict[str, Any]) -> int:
+    channel = channel_for(row)
+    if connection.dialect.name == "postgresql" and row.get("task_key") is None:
+        task_id = connection.execute(_INSERT_AND_NOTIFY[channel], _new_values(row)).scalar_one()
+        channel.wake(connection, has_notified=True)
+        return int(task_id)
     task_id = insert(connection, row)
-    channel_for(row).wake(connection)
+    channel.wake(connection)
     return task_id
 
 
@@ -99,13 +110,22 @@ def _is_ready(row: dict[str, Any]) -> bool:
     return not row.get("run_at") and row.get("lock_name") is None
 
 
+def _new_values(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **row,
+        "open_key": row.get("task_key"),
+        "stage": (Stage.READY if _is_ready(row) else Stage.WAITING).value,
+        "wake_at": row.get("run_at", 0),
+        "listed": row["is_job"],
+        "total": row["is_job"],
+    }
+
+
 def insert(connection: sa.Connection, row: dict[str, Any], **options: Any) -> int:
     """The new task's id, or that of the unfinished task with the same key."""
     check_size(connection, row["params"], "params")
     key, dialect = row.get("task_key"), connection.dialect.name
-    stage = Stage.READY if _is_ready(row) else Stage.WAITING
-    values = {**row, "open_key": key, "stage": stage.value, "wake_at": row.get("run_at", 0)}
-    values["listed"] = values["total"] = row["is_job"]
+    values = _new_values(row)
 
     def execute(statement: Any, parameters: dict[str, Any]) -> Any:
         return connection.execute(statement, parameters, execution_options=options)

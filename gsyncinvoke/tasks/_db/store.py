@@ -14,7 +14,9 @@ class Store:
         self.database = database
 
     def submit(self, row: dict[str, Any]) -> int:
-        return self.database.write(lambda c: rows.submit(c, row))
+        # With no key, a server needs only one statement.
+        transaction = self.database.is_sqlite or row["task_key"] is not None
+        return self.database.run(lambda c: rows.submit(c, row), transaction=transaction)
 
     def get(self, task_id: int) -> TaskInfo:
         return self.database.run(lambda c: queries.get(c, task_id))

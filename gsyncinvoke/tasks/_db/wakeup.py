@@ -46,12 +46,12 @@ class Channel(enum.Enum):
         if connection.dialect.name == "postgresql":
             connection.exec_driver_sql(f"NOTIFY {self.value}")
 
-    def wake(self, connection: sa.Connection) -> None:
+    def wake(self, connection: sa.Connection, *, has_notified: bool = False) -> None:
         """Both, for a connection of a `Database`."""
         actions = connection.info.setdefault("after_commit", set())
-        if self.send not in actions:
-            actions.add(self.send)
+        if not (has_notified or self.send in actions):
             self.notify(connection)
+        actions.add(self.send)
 
     def wake_from(self, connection: sa.Connection, url: sa.URL) -> None:
         """Both, for a user's connection. SQLAlchemy reports a commit only before it happens."""
