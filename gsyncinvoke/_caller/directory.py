@@ -1,10 +1,11 @@
 """Finding a pool among the generations that this process is bound to."""
 
+import contextlib
 import os
 from functools import partial
 
 from .._core import context
-from .._core.errors import PoolUnavailable
+from .._core.errors import ConfigError, PoolUnavailable
 from .._core.settings import Settings
 from .._os import native
 from .._protocol.runtime import Runtime
@@ -61,12 +62,29 @@ def _open(
     served.extend(pools)
     if name not in pools:
         return None
+    if binding.successor is not None:
+        _check_unambiguous(name)
     client = Client(newest, name, pools[name]["number"], pools[name]["driver"])
     _clients[binding, name] = (
         FollowingClient(newest, client, partial(_reopen, name)) if binding.successor else client
     )
     binding.on_unbind.append(lambda: _close(binding, name))
     return _clients[binding, name]
+
+
+def _check_unambiguous(name: str) -> None:
+    """`connect` binds every server that it finds."""
+    pids = []
+    for each in context.bindings():
+        if each.successor is not None:
+            with contextlib.suppress(FileNotFoundError):
+                manifest = Runtime((each.successor() or each).directory).read_manifest()
+                pids += [str(manifest["server_pid"])] * (name in manifest["pools"])
+    if len(pids) > 1:
+        raise ConfigError(
+            f"Several servers have a pool {name!r}. Choose one with connect(temp_dir=...) or "
+            f"connect(server_pid=...): {', '.join(reversed(pids))}."
+        )
 
 
 def _reopen(name: str, binding: context.Binding) -> Client:

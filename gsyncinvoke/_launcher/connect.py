@@ -89,12 +89,12 @@ def _choose(temp_dir: str | None, server_pid: int | None) -> "list[RunningGenera
             f"No pool is running for this user{where}. Start the server first, and run this "
             "program as the user of its web workers."
         )
-    for name, count in Counter(pool.name for each in chosen for pool in each.pools()).items():
-        if count > 1:
-            raise ConfigError(
-                f"Several servers have a pool {name!r}. Choose one with connect(temp_dir=...) or "
-                f"connect(server_pid=...): {_pids(chosen)}."
-            )
+    # If some pool has only one server, the others are refused when they are called.
+    if 1 not in (counts := Counter(pool.name for each in chosen for pool in each.pools())).values():
+        raise ConfigError(
+            f"Several servers have a pool {next(iter(counts))!r}. Choose one with "
+            f"connect(temp_dir=...) or connect(server_pid=...): {_pids(chosen)}."
+        )
     return chosen
 
 

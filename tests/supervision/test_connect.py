@@ -13,7 +13,7 @@ import pytest
 from harness import Server, lines, wait_for_death, wait_until
 from manual import write_code
 
-from gsyncinvoke import ConfigError, PoolUnavailable, WorkerLost, connect
+from gsyncinvoke import ConfigError, PoolUnavailable, SyncInvoker, WorkerLost, connect
 from gsyncinvoke._protocol.runtime import Runtime
 
 
@@ -114,17 +114,22 @@ def test_choosing_a_server(sandbox, sync):
     with pytest.raises(PoolUnavailable, match="Start the server"), connect(sandbox.temp):
         pass
     first = started(sandbox, env={"WHO": "first"})
-    started(sandbox, pool={"name": "Another"})
+    another = started(sandbox, pool={"name": "Another"})
     with connect(sandbox.temp):
         assert sync.invoke().getenv("WHO") == "first"
     second = started(sandbox, env={"WHO": "second"})
-    with pytest.raises(ConfigError, match=f"server_pid.*{first.pid}"), connect(sandbox.temp):
-        pass
+    with connect(sandbox.temp):
+        assert SyncInvoker(name="Another").invoke().echo(1) == 1
+        with pytest.raises(ConfigError, match=f"server_pid.*{first.pid}, {second.pid}"):
+            sync.invoke().echo(1)
     with connect(sandbox.temp, second.pid):
         assert sync.invoke().getenv("WHO") == "second"
     with pytest.raises(PoolUnavailable, match=f"These do: {first.pid}"), connect(sandbox.temp, 1):
         pass
     with pytest.raises(ConfigError, match="server_pid is '1'"), connect(server_pid="1"):
+        pass
+    another.stop()
+    with pytest.raises(ConfigError, match=f"server_pid.*{first.pid}"), connect(sandbox.temp):
         pass
 
 
