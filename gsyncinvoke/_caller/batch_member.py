@@ -79,8 +79,8 @@ class BatchedCalls:
             queue.listen_for(call)
 
     def _await_batch(self, call: Call) -> Steps[None]:
-        batch, mutex = call.batch, self._queue.mutex
-        assert batch is not None
+        batch: Batch = call.batch
+        mutex = self._queue.mutex
         carrier = batch.carrier
         with mutex:
             is_reader = batch.reader is call

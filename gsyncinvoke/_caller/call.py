@@ -5,7 +5,7 @@ The client tells it what has happened, and reads from it what to wait for and un
 
 import enum
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._core.batching import Batching
 from .._core.errors import InvokeTimeout, WorkerLost
@@ -15,7 +15,6 @@ from .._protocol.frames import EXPIRED, PINNED, STALE, Frame
 from .._protocol.slots import ExitRecord
 
 if TYPE_CHECKING:
-    from .batch import Batch
     from .connections import Connection
     from .waiters import Waiter
 
@@ -77,7 +76,7 @@ class Call:
     size_limit: int
     # Only in a call to a batched method.
     batching: Batching | None
-    batch: "Batch | None"
+    batch: Any  # the Batch that it is in, or None
     outcome: tuple[int, bytes]
 
     reply: Frame
