@@ -13,7 +13,7 @@ from time import monotonic
 import psutil
 from quick_jobs import huey, jobs_per_second
 from results import OURS, ROUNDS
-from servers import SUBJECT, family, running, scratch, wait_until
+from servers import BASELINE, SUBJECT, baseline_code, family, running, scratch, wait_until
 from task_servers import (
     ROOT,
     chosen_databases,
@@ -30,8 +30,6 @@ from gsyncinvoke.tasks._db.database import Database
 
 ITEMS = 20_000
 PLAIN_ITEMS = 3000
-# The commit of release 0.1. $BASELINE names another.
-BASELINE = os.environ.get("BASELINE", "54c62fc")
 
 
 def tasks(results):
@@ -49,9 +47,7 @@ def tasks(results):
 
 def plain_tasks(results):
     """Tasks that use no newer option, beside the same tasks on the baseline's code."""
-    with scratch() as old:
-        archive = subprocess.check_output(["git", "archive", BASELINE, "gsyncinvoke"], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=old, check=True)
+    with baseline_code() as old:
         for database in chosen_databases():
             with database_server(database) as server:
                 for name, code in [(f"commit {BASELINE}", old), ("this tree", ROOT)] * 3:

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 
 from results import OURS, ROUNDS
-from servers import contender, wait_until
+from servers import BASELINE, SUBJECT, baseline_code, contender, wait_until
 
 PEERS = (OURS, "dirty", "process_pool", "pebble", "gipc", "threads")
 MESSAGES = {
@@ -41,6 +41,27 @@ def calls(results):
                 results.add(
                     "plus(1, 2), µs of CPU in all processes", name, _cpu_of_a_call(servers[name])
                 )
+
+
+def plain_calls(results):
+    """Beside the baseline's code, in many short turns, so that both meet the same machine."""
+    with (
+        baseline_code() as code,
+        contender(OURS, 2, PYTHONPATH=f"{code}:{SUBJECT}") as old,
+        contender(OURS, 2) as new,
+    ):
+        assert old.get("/code")[0].startswith(str(code))
+        servers = {f"commit {BASELINE}": old, "this tree": new}
+        for _ in range(3 * ROUNDS):
+            for message, (measure, scale) in MESSAGES.items():
+                for name, server in servers.items():
+                    (seconds,) = server.get("/latency", message=message, seconds=0.08)
+                    results.add(f"Since the baseline: {measure}", name, seconds * scale)
+            for name, server in servers.items():
+                (rate,) = server.get("/throughput", greenlets=50, seconds=0.2)
+                results.add("Since the baseline: 50 greenlets, calls/s", name, rate)
+                cpu = _cpu_of_a_call(server, 1000)
+                results.add("Since the baseline: µs of CPU a call", name, cpu)
 
 
 def _cpu_of_a_call(server, times=5000):

@@ -19,7 +19,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         real_work.real_work,
-        *(calls.calls, calls.flask, calls.saturation, calls.overload),
+        *(calls.calls, calls.plain_calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
         *(integrations.integrations, integrations.cancelling),
         *(models.model, scaling.preload, scaling.autoscaling),
