@@ -1,6 +1,5 @@
 """How fast a task's items end."""
 
-from collections import deque
 from time import monotonic
 
 _WINDOW = 10.0
@@ -10,11 +9,12 @@ class Throughput:
     """Items a second over the last few seconds, from readings of the number that have ended."""
 
     def __init__(self) -> None:
-        self._readings: deque[tuple[float, int]] = deque()
+        self._readings: list[tuple[float, int]] = []
 
     def measure(self, ended: int) -> float | None:
         """Add a reading. None until some item has ended since the first."""
-        now, readings = monotonic(), self._readings
+        # A copy, because a web server's threads may share this object.
+        now, readings = monotonic(), list(self._readings)
         if readings and ended < readings[-1][1]:
             # A retry has taken failed items back.
             readings.clear()
@@ -23,6 +23,7 @@ class Throughput:
         readings.append((now, ended))
         # For slow items the window grows, so that it always holds some progress.
         while len(readings) > 2 and now - readings[1][0] > _WINDOW and readings[1][1] < ended:
-            readings.popleft()
+            del readings[0]
+        self._readings = readings
         then, before = readings[0]
         return (ended - before) / (now - then) if ended > before and now > then else None

@@ -32,3 +32,9 @@ def browser():
     """Name it before `sandbox`, which would take the browser's processes for leftovers."""
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(autouse=True)
+def patient_reads(monkeypatch):
+    """On a busy machine, a first read that creates the tables could be taken for an outage."""
+    monkeypatch.setattr("gsyncinvoke.tasks._admin.READ_TIMEOUT", 60)

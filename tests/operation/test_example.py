@@ -90,7 +90,6 @@ def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
         browser.find("#overrun").click()
         browser.see("#calls", f"Call {number} (10 s): 503")
     assert browser.text("#calls .running").count("Call") == 4
-    browser.check_accessibility()
 
     look_up(1)
     gate.wait_for(4)
@@ -100,6 +99,8 @@ def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
     browser.see("#calls", "built in 3 s, after a wait for a worker")
     wait_until(lambda: browser.run("return performance.getEntriesByName(`${origin}/users/1`)"))
     assert browser.text("#user") == "Dara 3, user3@example.com"
+
+    browser.check_accessibility()
 
     (web_worker,) = gated_server.web_workers(1)
     freeze(web_worker)
