@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from harness import lines, wait_for_death
-from tools import BRIEF
 
 from gsyncinvoke import WorkerLost
 
@@ -42,8 +41,7 @@ def test_a_call_that_exits_is_not_held_up_by_a_thread(serve, sandbox):
 
 
 def test_the_log_blames_the_thread_that_holds_up_an_exit(serve, sandbox, capfd):
-    # A short start_timeout shortens the time for a stop too.
-    sync = serve("exiting", max_calls=1, start_timeout=BRIEF)
+    sync = serve("exiting", max_calls=1)
     wait_for_death(sync.invoke().leave_an_endless_thread())
     log = capfd.readouterr().err
     assert "is stuck in its exit (a thread" in log

@@ -10,9 +10,8 @@ import psutil
 import pytest
 import tools
 from harness import freeze, lines, load, wait_for_death, wait_until
-from tools import BRIEF
 
-from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost
+from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost, serving
 
 
 @pytest.fixture
@@ -87,13 +86,14 @@ def test_a_template_that_hangs_in_a_fork_is_replaced(preload, sandbox):
 
 
 def test_a_template_that_cannot_start_again_is_retried(preload, sandbox, capfd):
-    sync = preload()
-    sandbox.write("extra.py", "import tools\ntools.note('tries', 1)\nraise OSError('no model')")
+    failure = "tools.note('tries', 1); raise OSError('no model')"
+    sync = preload(f"import tools\nif tools.exists('missing'): {failure}")
+    missing = sandbox.write("missing", "")
     template(sandbox).kill()
     replace_a_worker(sync)
     wait_until(lambda: len(lines(sandbox.path / "tries")) >= 3)
     assert sync.invoke().echo(1) == 1
-    sandbox.write("extra.py", "")
+    missing.unlink()
     sandbox.wait_for_workers("idle", 2)
     log = capfd.readouterr().err
     assert log.count("OSError: no model") == 1
@@ -101,14 +101,21 @@ def test_a_template_that_cannot_start_again_is_retried(preload, sandbox, capfd):
 
 
 @pytest.mark.parametrize(
-    ("action", "words"),
-    [("raise OSError('no model')", "OSError: no model"), ("time.sleep(1000)", "start_timeout")],
+    ("action", "seconds", "words"),
+    [("raise OSError('no model')", 1000, "no model"), ("time.sleep(1000)", 0.2, "start_timeout")],
 )
-def test_a_template_that_cannot_start_stops_the_server(preload, action, words):
-    # The probe's import comes first, and succeeds.
-    source = f"import time, tools\nif tools.exists('probed'): {action}\ntools.note('probed', '')"
-    with pytest.raises(ConfigError, match=rf"(?s)template of pool 'Kit'.*{words}"):
-        preload(source, start_timeout=BRIEF)
+def test_a_template_that_cannot_start_stops_the_server(sandbox, action, seconds, words):
+    # The probe's import comes first and succeeds. It gets the longest start_timeout of any pool.
+    source = f"""import time, tools
+from gsyncinvoke import SyncInvoker
+SyncInvoker(name="patient", preload=True, start_timeout=1000)
+SyncInvoker(name="other", preload=True, start_timeout={seconds})
+if tools.exists("probed"): {action}
+tools.note("probed", "")
+"""
+    sandbox.write("faulty.py", source)
+    with pytest.raises(ConfigError, match=rf"(?s)template of pool.*{words}"), serving("faulty"):
+        pass
 
 
 @pytest.mark.parametrize("victim", ["master", "supervisor"])
