@@ -166,12 +166,15 @@ class Inline:
 @contextlib.contextmanager
 def _no_event_loop() -> Iterator[None]:
     """A real worker has no running loop, so a method may start one, or use Django's ORM."""
-    loop = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
+    with contextlib.ExitStack() as stack:
+        if (loop := asyncio._get_running_loop()) is not None:
+            # From Python 3.14, a thread has one current task, whichever loop that belongs to.
+            if (task := asyncio.current_task()) is not None:
+                asyncio._leave_task(loop, task)
+                stack.callback(asyncio._enter_task, loop, task)
+            asyncio._set_running_loop(None)
+            stack.callback(asyncio._set_running_loop, loop)
         yield
-    finally:
-        asyncio._set_running_loop(loop)
 
 
 def _is_method_or_mock(member: object) -> bool:

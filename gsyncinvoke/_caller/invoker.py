@@ -95,6 +95,7 @@ class SyncInvoker(Generic[D]):
         self._caller: Caller | None = None
         self._last_proxy: tuple[object, Any] = (object(), None)
         _by_name[name] = self
+        integration.register_variables(name, self._definition.integrations)
         discovery.announce(self._definition)
 
     def invoke(self, timeout: float = 15.0) -> D:

@@ -47,7 +47,8 @@ def import_rest(*, has_found: bool) -> None:
     """Pools may be made in modules that only a factory or a URLconf imports."""
     if has_found and not (_is_named("flask") or _is_named("django")):
         return
-    if context.application is not None:
+    # Whoever names other modules, and no framework, has said where the pools are.
+    if context.application and (has_found or _module_of(context.application) in named_modules):
         load_application()
     if _is_named("flask") or (not has_found and not context.application and "flask" in sys.modules):
         _part("flask_app").load()
@@ -112,6 +113,10 @@ def _split_option(word: str) -> list[str]:
     if word.startswith("-A") and word != "-A":
         return ["-A", word[2:]]
     return word.split("=", 1) if word.startswith("--") else [word]
+
+
+def _module_of(application: str) -> str:
+    return application.partition(":")[0].strip()
 
 
 def _is_named(integration: str) -> bool:

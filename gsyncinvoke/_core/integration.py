@@ -20,7 +20,9 @@ _LIBRARIES = {
     "structlog": ("structlog", "structlog"),
 }
 
-_carried: dict[str, set[ContextVar[Any]]] = {}
+# A carried variable is known to every process by its pool's name and its place in the list.
+_places: dict[ContextVar[Any], tuple[str, int]] = {}
+_variables: dict[tuple[str, int], ContextVar[Any]] = {}
 
 
 class Integration:
@@ -60,7 +62,6 @@ class _Variable(Integration):
 
     def __init__(self, variable: ContextVar[Any]) -> None:
         self.variable = variable
-        _carried.setdefault(variable.name, set()).add(variable)
 
     def capture(self) -> tuple[Any] | None:
         # `get` without an argument would give the variable's default, and not say it is unset.
@@ -138,18 +139,22 @@ def combine(integrations: Sequence[Integration], carried: list[tuple[Any, ...]])
     )
 
 
+def register_variables(pool: str, integrations: Sequence[Integration]) -> None:
+    for index, each in enumerate(integrations):
+        if isinstance(each, _Variable):
+            _places[each.variable] = pool, index
+            _variables[pool, index] = each.variable
+
+
 def reduce_variable(variable: ContextVar[Any]) -> tuple[Any, ...]:
     """A function that is sent by value takes along the globals that it reads."""
-    if _carried.get(variable.name) != {variable}:
-        raise TypeError(
-            f"the ContextVar {variable.name!r} is in no pool's integrations, or shares its name"
-        )
-    return _carried_variable, (variable.name,)
+    if variable not in _places:
+        raise TypeError(f"the ContextVar {variable.name!r} is in no pool's integrations")
+    return _carried_variable, _places[variable]
 
 
-def _carried_variable(name: str) -> ContextVar[Any]:
-    (variable,) = _carried[name]
-    return variable
+def _carried_variable(pool: str, index: int) -> ContextVar[Any]:
+    return _variables[pool, index]
 
 
 def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:

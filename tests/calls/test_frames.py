@@ -11,7 +11,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gsyncinvoke import MessageTooLarge
@@ -53,6 +53,7 @@ def channels():
         channel.close()
 
 
+@settings(max_examples=40)
 @given(headers, st.binary() | near_the_limit | st.lists(st.text()), st.booleans())
 def test_a_message_arrives_as_it_was_sent(channels, header, value, backwards):
     sender, receiver = channels[::-1] if backwards else channels

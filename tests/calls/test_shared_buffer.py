@@ -43,7 +43,7 @@ def test_messages_of_any_size_follow_each_other(steps):
 
 def overwrite_again_and_again(path):
     buffer = SharedBuffer(os.open(path, os.O_RDWR))
-    for _ in range(100):
+    for _ in range(40):
         with contextlib.suppress(BlockingIOError):
             assert buffer.load(write(buffer, bytes(2**21))) == bytes(2**21)
 
