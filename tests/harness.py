@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -64,7 +65,8 @@ def shared_buffers(pid):
     sizes = {}
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:gsyncinvoke" in os.readlink(path):
+            # Some builds of Python have no memfd, and use a deleted file.
+            if re.search(r"memfd:gsyncinvoke|/gsyncinvoke\.\w+/\w+ \(deleted", os.readlink(path)):
                 found = path.stat()
                 sizes[found.st_ino] = found.st_size
     return list(sizes.values())

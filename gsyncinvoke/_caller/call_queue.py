@@ -88,10 +88,9 @@ class CallQueue:
             self._listen(call)
 
     def _admit(self, new: Sequence[Call], max_waiting: int | None, has_new_first: bool) -> None:
-        # Published before looking again, so that a worker freed just now sees it.
-        self._publish()
-        if not has_new_first and max_waiting is None:
-            return  # Whoever frees a slot tells this process, for the calls that came before.
+        if has_new_first:
+            # Published before looking again, so that a worker freed just now sees it.
+            self._publish()
         if max_waiting == 0:
             # Nobody ever waits, so the slow timer never runs.
             self._tick()

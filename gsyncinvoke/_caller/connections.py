@@ -10,7 +10,7 @@ from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
 from .._protocol.table import Table
 
 # A slot is free before its reply is read, so a process can have many exchanges open on it.
-_SPARES = 16
+_SPARES = 8
 # The connections of all pools together are kept within this share of `ulimit -n`.
 _SHARE_OF_DESCRIPTORS = 0.3
 # A pool may keep this many whatever the other pools hold.

@@ -55,6 +55,7 @@ class _Worker:
         self._handler = CallHandler(self._alarm, self._counters, config.settings)
         self._listener = Listener(config.runtime, config.number, config.slot, control.fd)
         self._intake = Intake(self._table, config.slot, self._cells, self._listener)
+        self._captures_output = config.log_file.target.capture_output
         self._has_limits = bool(config.max_calls or config.settings.max_memory)
         self._calls_left = config.max_calls or sys.maxsize
         self._reason_to_leave: str | None = None
@@ -85,19 +86,20 @@ class _Worker:
 
     def _answer(self, channel: Channel, frame: Frame) -> None:
         alarm, retire, slot = self._alarm, self._table.retire, self._slot
-        began, deadline = monotonic(), frame.deadline
+        _, _, entry, ticket, deadline, arrival, _, _, action, _ = frame
+        began = monotonic()
         if retire[slot]:
             # The supervisor may be about to kill this worker, and must not hit a call.
             return self._intake.turn_away(channel, frame, STALE)
         if began >= deadline or (self._settings.cancel_abandoned and channel.is_closed_by_peer()):
             self._intake.free()
             return self._intake.turn_away(channel, frame, EXPIRED)
-        self._cells.begin(frame.ticket, began, deadline + self._settings.kill_after)
-        self._counters.begin_call(frame.action)
-        if self._config.log_file.target.capture_output:
+        self._cells.begin(ticket, began, deadline + self._settings.kill_after)
+        self._counters.begin_call(action)
+        if self._captures_output:
             self._config.log_file.follow()
         alarm.set(deadline)
-        waited = began - frame.arrival
+        waited = began - arrival
         kind, body, size = self._handler.run(self._lifecycle.runner, channel, frame, waited)
         if self._is_fork:
             os._exit(0)
@@ -116,13 +118,13 @@ class _Worker:
         if self._has_limits or alarm.timed_out:
             self._reason_to_leave = self._find_reason_to_leave()
         is_leaving = self._reason_to_leave is not None or retire[slot]
-        reply = frames.reply_header(kind, LEAVING if is_leaving else 0, frame.ticket, ran, size)
+        reply = frames.reply_header(kind, LEAVING if is_leaving else 0, ticket, ran, size)
         if self._handler.is_unheard:
             self._listener.drop(channel)
         elif is_leaving or alarm.timed_out or self._lifecycle.runner.needs_rebuild:
             self._listener.send(channel, reply + body)
         else:
-            return self._intake.free((channel, reply + body), frame.entry)
+            return self._intake.free((channel, reply + body), entry)
         if alarm.timed_out:
             log.warning("%s: %r timed out after %.3f s", self._label, self._handler.action, ran)
         self._recover(began, bool(is_leaving))
