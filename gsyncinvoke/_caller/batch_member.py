@@ -7,7 +7,7 @@ from time import monotonic
 from .._core.batching import Batching
 from .._core.errors import Error
 from .._protocol import codec, remote_errors
-from .._protocol.frames import FAILURE
+from .._protocol.frames import FAILURE, INLINE_LIMIT
 from .batch import Batch
 from .call import ANSWERED, DISCONNECTED, SENT, UNSENT, Call
 from .call_queue import CallQueue
@@ -30,16 +30,13 @@ class BatchedCalls:
         self._look = look
         self._conclude = conclude
         self._abandon = abandon
-        # By action: calls within their max_wait. They are not in the queue, so they hold nobody up.
-        self._filling: dict[str, dict[Call, None]] = {}
+        # By action and event loop: calls that are not yet in the queue, and so hold nobody up.
+        self._filling: dict[tuple[str, object], dict[Call, None]] = {}
 
     def perform(self, call: Call, batching: Batching, max_waiting: int | None) -> Steps[Reply]:
         queue, call.batching = self._queue, batching
         try:
-            if batching.max_wait:
-                yield from self._fill(call, batching, max_waiting)
-            else:
-                queue.enter(call, max_waiting)
+            yield from self._fill(call, batching, max_waiting)
             while (stage := call.stage) is UNSENT or stage is SENT:
                 if stage is SENT:
                     yield from self._await_batch(call)
@@ -59,24 +56,33 @@ class BatchedCalls:
                 else self._conclude(call)
             )
         finally:
-            self._leave(call)
+            self._leave(call, max_waiting)
 
     def _fill(self, call: Call, batching: Batching, max_waiting: int | None) -> Steps[None]:
-        queue = self._queue
-        call.payload = codec.copy_pieces(call.payload)
+        """With no max_wait, gather only those that call in this turn of the event loop."""
+        queue, key = self._queue, (call.action, call.waiter.loop)
+        if call.payload[1] > INLINE_LIMIT:
+            call.payload = codec.copy_pieces(call.payload)
+        with queue.mutex:
+            filling = self._filling.setdefault(key, {})
+            filling[call] = None
+            if len(filling) >= batching.max_size:
+                return self._flush(call, max_waiting)
+            if len(filling) > 1 and not batching.max_wait:
+                return
         # Half of a budget is always left for the run.
         until = call.arrival + min(batching.max_wait, call.budget / 2)
-        with queue.mutex:
-            filling = self._filling.setdefault(call.action, {})
-            filling[call] = None
-        while call in filling and len(filling) < batching.max_size and monotonic() < until:
+        yield until, ()
+        while call in filling and monotonic() < until:
             yield until, ()
         with queue.mutex:
             if call in filling:
-                calls = list(filling)
-                filling.clear()
-                queue.enter_together(calls, max_waiting)
-            queue.listen_for(call)
+                self._flush(call, max_waiting)
+
+    def _flush(self, call: Call, max_waiting: int | None) -> None:
+        calls = list(filling := self._filling.pop((call.action, call.waiter.loop)))
+        filling.clear()
+        self._queue.enter_together(calls, max_waiting)
 
     def _await_batch(self, call: Call) -> Steps[None]:
         batch: Batch = call.batch
@@ -106,9 +112,12 @@ class BatchedCalls:
         except Error as error:
             batch.answer(FAILURE, error)
 
-    def _leave(self, call: Call) -> None:
+    def _leave(self, call: Call, max_waiting: int | None) -> None:
         with self._queue.mutex:
-            self._filling.get(call.action, {}).pop(call, None)
+            if call in (filling := self._filling.get((call.action, call.waiter.loop), {})):
+                del filling[call]
+                # The others may have left it to this call to queue them.
+                self._flush(call, max_waiting)
             self._queue.leave(call)
             batch, call.batch = call.batch, None
             call.close()

@@ -69,21 +69,20 @@ class CallQueue:
             if call in calls:
                 if call.payload[1] > INLINE_LIMIT:
                     call.payload = codec.copy_pieces(call.payload)
-                self.listen_for(call)
+                self._listen_for(call)
 
     def enter_together(self, calls: list[Call], max_waiting: int | None) -> None:
-        """For calls that are to form one batch. Each caller is woken to use `listen_for`."""
+        """For calls of the running event loop that are to form one batch."""
         with self.mutex:
             self.calls.update(dict.fromkeys(calls))
             if self.is_closed:
                 return self._refuse_all(self.stopped)
             self._admit(calls, max_waiting, True)
             for call in calls:
-                if call in self.calls:
-                    call.waiter.wake(None)
+                self._listen_for(call)
 
-    def listen_for(self, call: Call) -> None:
-        """With the mutex, in the caller's own thread: have its loop notice free slots."""
+    def _listen_for(self, call: Call) -> None:
+        """In the caller's own thread: have its loop notice free slots."""
         if call.waiter.loop not in self._listening and call in self.calls:
             self._listen(call)
 
