@@ -58,9 +58,8 @@ class CallQueue:
             if self.is_closed:
                 return call.refused(self.stopped())
             calls = self.calls
-            if not (calls or call.batching or self.table.anyone_waiting()) and self.sender.send(
-                call
-            ):
+            is_first = not (calls or call.batching) and self.table.first_waiting() < 0
+            if is_first and self.sender.send(call):
                 return
             calls[call] = None
             if again:

@@ -62,7 +62,7 @@ class SlotRequest:
     def _send_if_free(self) -> bool:
         queue, table = self._queue, self._table
         with queue.mutex:
-            if queue.is_closed or table.anyone_waiting():
+            if queue.is_closed or table.first_waiting() >= 0:
                 return False
             ticket = slots.claim(table, self._slot)
             return bool(ticket) and queue.sender.send_claimed(self._call, self._slot, ticket)

@@ -7,8 +7,8 @@ waits to send. A pickle too large for that goes through the connection's shared 
 import _socket
 import errno
 import os
-import pickle
 import struct
+from pickle import loads
 from typing import Any
 
 from .._os import native
@@ -65,6 +65,14 @@ class Channel:
             data, extras, flags, _ = self.sock.recvmsg(LARGEST_FRAME, _DESCRIPTOR_SPACE)
         except BlockingIOError:
             return None
+        if extras or flags or self.partial or not data:
+            data = self._take_in(data, extras, flags)
+        if (frame := parse(data)) is None:
+            self.partial = data
+        return frame
+
+    def _take_in(self, data: bytes, extras: list[tuple[int, int, bytes]], flags: int) -> bytes:
+        """For a read that brought anything but the start of a frame. Returns the frame so far."""
         if flags & _socket.MSG_CTRUNC:
             # Going on would leave the two ends with different buffers.
             raise OSError(errno.EMFILE, "No descriptor is free for a large message; see ulimit -n")
@@ -72,10 +80,8 @@ class Channel:
             self._adopt_buffer(extras[0][2])
         if not data:
             raise ConnectionResetError("the other side closed the connection")
-        data = self.partial + data
-        frame = parse(data)
-        self.partial = data if frame is None else b""
-        return frame
+        data, self.partial = self.partial + data, b""
+        return data
 
     def has_data(self) -> bool:
         """Whether `receive` has a frame or the connection's end to report."""
@@ -93,8 +99,8 @@ class Channel:
             return b""
 
     def load(self, frame: Frame) -> Any:
-        if frame.body is not None:
-            return pickle.loads(frame.body) if frame.body else None
+        if (body := frame.body) is not None:
+            return loads(body) if body else None
         if self.buffer is None:
             raise BadFrame("a large message came with no shared buffer")
         return self.buffer.load(frame.size)

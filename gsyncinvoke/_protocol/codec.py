@@ -23,11 +23,11 @@ NOTHING: Payload = ([b""], 0)
 PICKLE_ERRORS = (Exception, SystemExit)
 
 _BLAME_DEPTH = 8
-# These need nothing of cloudpickle, whose pickler costs more to build than they do to pickle.
-_PLAIN = frozenset((type(None), bool, int, float, str))
+_SCALARS = frozenset((type(None), bool, int, float))
 _FRAME_HEADER = 9
-# How many values of a message are looked at for a string that is too long.
-_FIRST_VALUES = 24
+# How many values of a message are looked at before it is pickled.
+_FIRST_VALUES = 40
+_SHORT_STRING = 2**14
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -75,39 +75,52 @@ def _announced_length(piece: bytes) -> int:
 
 def encode_call(message: Message, limit: int) -> Payload:
     action, target, args, kwargs, carried = message
-    if not (kwargs or carried) and type(target) in _PLAIN:
-        for value in args:
-            if type(value) not in _PLAIN or (type(value) is str and len(value) > limit):
-                break
-        else:
-            if (size := len(data := dumps(message, 5))) <= limit:
-                return [data], size
-    return _encode(message, limit, action, False)
+    values = [*args]
+    if kwargs or carried or target is not None:
+        values += target, kwargs, carried
+    return _encode(message, values, limit, action, False)
 
 
 def encode_result(value: object, limit: int, action: str) -> Payload:
-    is_plain = len(value) <= limit if type(value) is str else type(value) in _PLAIN
-    if is_plain and (size := len(data := dumps(value, 5))) <= limit:
-        return [data], size
-    return _encode(value, limit, action, True)
+    return _encode(value, [value], limit, action, True)
 
 
-def _check_strings(value: object, limit: int) -> None:
-    """The pickler would first encode the whole of a string that is not ASCII."""
-    values: list[Any] = [value]
-    for each in values:
-        if (kind := type(each)) is str:
-            if len(each) > limit:
-                raise OverLimit(len(each))
-        elif (kind is tuple or kind is list or kind is dict) and len(values) < _FIRST_VALUES:
-            values += islice(each.values() if kind is dict else each, _FIRST_VALUES - len(values))
+def _add_first(values: list[Any], container: Any) -> bool:
+    """Returns whether there was room for all that the container holds."""
+    is_dict = type(container) is dict
+    if len(values) + len(container) * (1 + is_dict) <= _FIRST_VALUES:
+        values += container
+        if is_dict:
+            values += container.values()
+        return True
+    room = max(_FIRST_VALUES - len(values), 0)
+    values += islice(container.values() if is_dict else container, room)
+    return False
 
 
-def _encode(value: object, limit: int, action: str, is_result: bool) -> Payload:
-    pieces = Pieces(limit)
+def _encode(value: object, values: list[Any], limit: int, action: str, is_result: bool) -> Payload:
+    """`values` is what `value` holds.
+
+    A few plain values need nothing of cloudpickle, whose pickler costs more to build than they do
+    to pickle. A long string is refused here, because a pickler would first encode all of it.
+    """
     try:
-        _check_strings(value, limit)
-        _Pickler(pieces, 5).dump(value)
+        is_plain = True
+        for each in values:
+            if (kind := type(each)) in _SCALARS:
+                continue
+            if kind is str:
+                if len(each) > _SHORT_STRING:
+                    if len(each) > limit:
+                        raise OverLimit(len(each))
+                    is_plain = False
+            elif not ((kind is tuple or kind is dict or kind is list) and _add_first(values, each)):
+                is_plain = False
+        if is_plain:
+            if (size := len(data := dumps(value, 5))) > limit:
+                raise OverLimit(size)
+            return [data], size
+        _Pickler(pieces := Pieces(limit), 5).dump(value)
     except OverLimit as over:
         raise _too_large(over.args[0], limit, action, is_result) from None
     except PICKLE_ERRORS as error:

@@ -1,7 +1,8 @@
-"""The format of a frame: a header, the action's name, and a pickle if it is small."""
+"""The format of a frame: a header, and a pickle if it is small."""
 
 import struct
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from .table import NAME_BYTES
@@ -29,9 +30,12 @@ LEAVING = 2  # The worker takes no further call.
 INLINE_LIMIT = 48 * 1024
 
 _MAGIC = b"gsi2"
-_HEADER = struct.Struct("<4sBBHqdddQB")
+# One layout: as it is read, and with zeros for the fields that a request or a reply does not use.
+_HEADER = struct.Struct(f"<4xBBHqdddQ{NAME_BYTES + 1}p")
+_REQUEST = struct.Struct(f"<4sBxHqdd8xQ{NAME_BYTES + 1}p")
+_REPLY = struct.Struct(f"<4sBB2xq16xdQ{NAME_BYTES + 1}x")
 _HEADER_SIZE = _HEADER.size
-LARGEST_FRAME = _HEADER_SIZE + NAME_BYTES + INLINE_LIMIT
+LARGEST_FRAME = _HEADER_SIZE + INLINE_LIMIT
 
 
 class Frame(NamedTuple):
@@ -58,35 +62,27 @@ def action_name(action: str) -> bytes:
     return action.encode(errors="replace")[:NAME_BYTES]
 
 
-def request_header(
-    kind: int, entry: int, ticket: int, deadline: float, arrival: float, size: int, action: bytes
-) -> bytes:
-    fields = _HEADER.pack(_MAGIC, kind, 0, entry, ticket, deadline, arrival, 0, size, len(action))
-    return fields + action
-
-
-def reply_header(kind: int, flags: int, ticket: int, ran: float, size: int) -> bytes:
-    return _HEADER.pack(_MAGIC, kind, flags, 0, ticket, 0, 0, ran, size, 0)
+# From kind, entry, ticket, deadline, arrival, size and action.
+request_header: Callable[[int, int, int, float, float, int, bytes], bytes] = partial(
+    _REQUEST.pack, _MAGIC
+)
+# From kind, flags, ticket, ran and size.
+reply_header: Callable[[int, int, int, float, int], bytes] = partial(_REPLY.pack, _MAGIC)
+_read_header = _HEADER.unpack_from
+# Twice as fast as Frame(...).
+_make_frame = partial(tuple.__new__, Frame)
 
 
 def parse(data: bytes) -> Frame | None:
     """The one frame that `data` holds, or None while it is incomplete."""
-    if len(data) < _HEADER_SIZE:
-        if not _MAGIC.startswith(data[: len(_MAGIC)]):
-            raise BadFrame("not a frame")
+    if len(data) >= _HEADER_SIZE and data[:4] == _MAGIC:
+        fields, body = _read_header(data), data[_HEADER_SIZE:]
+        if len(body) == (size := fields[7]):
+            return _make_frame(fields + (body,))  # noqa: RUF005
+        if size > INLINE_LIMIT and not body:
+            return _make_frame((*fields, None))
+        if len(body) < size <= INLINE_LIMIT:
+            return None
+    elif _MAGIC.startswith(data[:4]):
         return None
-    magic, kind, flags, entry, ticket, deadline, arrival, ran, size, name = _HEADER.unpack_from(
-        data
-    )
-    start = _HEADER_SIZE + name
-    is_inline = size <= INLINE_LIMIT
-    missing = start + (size if is_inline else 0) - len(data)
-    if magic != _MAGIC or missing < 0 or name > NAME_BYTES:
-        raise BadFrame("not a frame")
-    if missing:
-        return None
-    action, body = data[_HEADER_SIZE:start], data[start:] if is_inline else None
-    # Twice as fast as Frame(...).
-    return tuple.__new__(
-        Frame, (kind, flags, entry, ticket, deadline, arrival, ran, size, action, body)
-    )
+    raise BadFrame("not a frame")

@@ -41,6 +41,7 @@ class State(enum.IntEnum):
 
 
 _IDLE = bytes([State.IDLE])
+_WAITING_END = SLOTS + ENTRIES
 
 
 # Each group has a type, a number of records, and the fields of one record. A call then touches few
@@ -61,6 +62,7 @@ _GROUPS = (
     ("q", 1, "magic size grown exits"),
 )
 _FLOATS = {"writing_until", "since", "due", "wait_sum", "run_sum", "action_seconds", "oldest"}
+_FIELDS = [name for _, _, names in _GROUPS for name in names.split()]
 _WIDTH = {"B": 1, "q": 8}
 _SIZE = sum(_WIDTH[code] * count * len(names.split()) for code, count, names in _GROUPS)
 
@@ -122,9 +124,10 @@ class Table:
     lock: Callable[[int], None]
     unlock: Callable[[int], None]
 
-    _fd = -1
+    __slots__ = ("_fd", "_find", "_map", "find_idle", "lock", "unlock", *_FIELDS)
 
     def __init__(self, path: str, *, writable: bool = True, create: bool = False) -> None:
+        self._fd = -1
         flags = (os.O_RDWR if writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
         self._fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
         fresh = create and os.fstat(self._fd).st_size == 0
@@ -136,6 +139,7 @@ class Table:
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             self._map = mmap.mmap(self._fd, _SIZE, access=access)
             self.find_idle = partial(self._map.find, _IDLE)
+            self._find = partial(self._map.find, b"\1")
             self.lock = partial(lockf, self._fd, LOCK_EX | LOCK_NB, 1)
             self.unlock = partial(lockf, self._fd, LOCK_UN, 1)
             whole: Any = memoryview(self._map)
@@ -166,22 +170,18 @@ class Table:
         states = bytes(self.state)
         return State.IDLE in states or State.BUSY in states
 
-    def anyone_waiting(self) -> bool:
-        return self._map.find(b"\1", SLOTS, SLOTS + ENTRIES) >= 0
-
     def waiting_entries(self) -> list[int]:
         found, at = [], SLOTS - 1
-        while (at := self._map.find(b"\1", at + 1, SLOTS + ENTRIES)) >= 0:
+        while (at := self._find(at + 1, _WAITING_END)) >= 0:
             found.append(at - SLOTS)
         return found
 
     def first_waiting(self) -> int:
         """The entry with the oldest waiting caller, or -1."""
-        find, oldest = self._map.find, self.oldest
-        first = at = find(b"\1", SLOTS, SLOTS + ENTRIES)
-        if first < 0:
+        if (first := self._find(SLOTS, _WAITING_END)) < 0:
             return -1
-        while (at := find(b"\1", at + 1, SLOTS + ENTRIES)) >= 0:
+        oldest, at = self.oldest, first
+        while (at := self._find(at + 1, _WAITING_END)) >= 0:
             if oldest[at - SLOTS] < oldest[first - SLOTS]:
                 first = at
         return first - SLOTS
