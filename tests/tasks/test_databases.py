@@ -22,9 +22,11 @@ on_postgresql = pytest.mark.parametrize("database", ["postgresql"], indirect=Tru
 
 
 @pytest.fixture
-def pooled_url(database, url):
+def pooled_url(database, url, sandbox):
     pooler = PgBouncer(database)
     yield pooler.url(sa.make_url(url).database)
+    for process in sandbox.started:
+        process.stop()
     pooler.remove()
 
 
@@ -76,6 +78,20 @@ def test_a_task_that_is_told_to_stop_does_not_wait_for_ever(leased_shop, sandbox
         gate.open()
         assert server.stop() == 0
         sandbox.wait_until_clean()
+
+
+@on_servers
+def test_an_idle_queue_stops_while_the_database_is_down(mail, database, sandbox):
+    dispatcher = mail(job={}, lease=3600).dispatcher()
+    dispatcher.wait_for_output("The job workers are ready")
+    database.stop()
+    try:
+        dispatcher.wait_for_output("The job runner waits for the database")
+        assert dispatcher.stop() == 0
+        sandbox.wait_until_clean()
+    finally:
+        database.start()
+    assert "Traceback" not in dispatcher.output
 
 
 @pytest.fixture

@@ -37,6 +37,10 @@ _KILL_TIME = Settings.kill_after + 0.25
 _GATHER_TIME = 0.004
 
 
+class _NothingToSave(Exception):
+    """The runner is stopping and holds no job, so it does not wait for the database."""
+
+
 class JobRunner(Holder):
     """Takes a job only when a worker is free, so that a crash leaves only running jobs in doubt."""
 
@@ -73,17 +77,18 @@ class JobRunner(Holder):
             listener = Listener(self._connection, Channel.JOBS)
             stack.callback(listener.close)
             on_ready()
-            while not self._is_draining:
-                wait = self._step(listener)
-                if wait > 0 and not self._is_draining:
-                    self._wait(wait, listener, parent)
-                self._on_tick()
+            with contextlib.suppress(_NothingToSave):
+                while not self._is_draining:
+                    wait = self._step(listener)
+                    if wait > 0 and not self._is_draining:
+                        self._wait(wait, listener, parent)
+                    self._on_tick()
             listener.close()
             self._finish()
 
     def run_one(self, job_id: int, name: str) -> None:
         """Give one job one try, if it is ready."""
-        with contextlib.ExitStack() as stack:
+        with contextlib.suppress(_NothingToSave), contextlib.ExitStack() as stack:
             stack.callback(self._connection.close)
             if self._start_workers(stack, 1):
                 limiter = self._limiters.get(name)
@@ -214,6 +219,8 @@ class JobRunner(Holder):
     def _gives_up(self, waited: float) -> bool:
         """A lock on one job's row holds up the whole exchange, but must cost no job its lease."""
         ids = [*self._running, *(job.id for job, _ in self._ended)]
+        if self._is_draining and not (ids or self._is_uncertain):
+            raise _NothingToSave
         if ids and not self._connection.is_sqlite:
             with contextlib.suppress(sa.exc.DBAPIError):
                 self._connection.write(
