@@ -16,7 +16,7 @@ _INTERVAL = 1.0
 _LONGEST_GREETING = 30.0
 
 # For each connection that waits for an answer: a copy of its socket, and its deadline.
-_watched: dict[object, tuple[_socket.socket, float]] = {}
+_watched: dict[object, tuple[int, float]] = {}
 _lock = native.allocate_lock()
 _has_thread = False
 
@@ -26,7 +26,7 @@ def watch(connection: Any, seconds: float) -> None:
     global _has_thread
     release(connection)
     # The driver may close its own descriptor, and another file then gets the number.
-    copy = _socket.socket(fileno=os.dup(connection.fileno()))
+    copy = os.dup(connection.fileno())
     with _lock:
         _watched[connection] = copy, monotonic() + seconds
         if not _has_thread:
@@ -41,7 +41,7 @@ def on_connect(connection: Any, _: object) -> None:
 def release(connection: Any) -> None:
     with _lock:
         if found := _watched.pop(connection, None):
-            found[0].close()
+            os.close(found[0])
 
 
 def _run() -> None:
@@ -50,7 +50,7 @@ def _run() -> None:
         native.sleep(_INTERVAL)
         with _lock:
             for connection in [c for c, (_, due) in _watched.items() if monotonic() > due]:
-                copy, _ = _watched.pop(connection)
+                copy = _socket.socket(fileno=_watched.pop(connection)[0])
                 with contextlib.suppress(OSError), contextlib.closing(copy):
                     copy.shutdown(_socket.SHUT_RDWR)
 
@@ -59,7 +59,7 @@ def _forget_parent() -> None:
     global _lock, _has_thread
     _lock, _has_thread = native.allocate_lock(), False
     while _watched:
-        _watched.popitem()[1][0].close()
+        os.close(_watched.popitem()[1][0])
 
 
 os.register_at_fork(after_in_child=_forget_parent)
