@@ -52,15 +52,15 @@ def plain_calls(results):
     ):
         assert old.get("/code")[0].startswith(str(code))
         servers = {f"commit {BASELINE}": old, "this tree": new}
-        for _ in range(3 * ROUNDS):
+        for _ in range(20 * ROUNDS):
             for message, (measure, scale) in MESSAGES.items():
                 for name, server in servers.items():
-                    (seconds,) = server.get("/latency", message=message, seconds=0.08)
+                    (seconds,) = server.get("/latency", message=message, seconds=0.02)
                     results.add(f"Since the baseline: {measure}", name, seconds * scale)
             for name, server in servers.items():
-                (rate,) = server.get("/throughput", greenlets=50, seconds=0.2)
+                (rate,) = server.get("/throughput", greenlets=50, seconds=0.05)
                 results.add("Since the baseline: 50 greenlets, calls/s", name, rate)
-                cpu = _cpu_of_a_call(server, 1000)
+                cpu = _cpu_of_a_call(server, 300)
                 results.add("Since the baseline: µs of CPU a call", name, cpu)
 
 
