@@ -84,11 +84,15 @@ def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url):
         "postgresql": ("cancelling.PostgreSQL", InvokeTimeout),
         "mysql": ("bounded.MariaDB", Exception),
     }[dialect]
+    slow = SLOW[dialect][1].replace("30", "1000")
+    if dialect == "mysql" and "MariaDB" not in execute(url, "SELECT version()")[0][0]:
+        # There, a statement that only sleeps reports no error when it is interrupted.
+        base, slow = "bounded.MySQL", "SELECT 1 FROM mysql.user WHERE SLEEP(1000)"
     source = DRIVER.format(url=url, kill_after=1000).replace("(Driver)", f"({base})")
     sandbox.write("real.py", f"import bounded, cancelling\n{source}")
     sync = serve("real")
     before = sync.invoke().connection()
     with pytest.raises(error, match=r"max_statement_time|exceeded|'query'"):
-        sync.invoke(BRIEF).query(SLOW[dialect][1].replace("30", "1000"))
+        sync.invoke(BRIEF).query(slow)
     assert sync.invoke(60).query("SELECT 1") == 1
     assert dialect == "mysql" or sync.invoke().connection() == before

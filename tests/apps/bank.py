@@ -10,7 +10,7 @@ from gsyncinvoke import Driver, SyncInvoker
 
 
 def connect():
-    return sqlite3.connect(f"{os.environ['SANDBOX']}/bank.db", 60, check_same_thread=False)
+    return sqlite3.connect(f"{os.environ['SANDBOX']}/bank.db", timeout=60, check_same_thread=False)
 
 
 class Bank(Driver):

@@ -7,8 +7,8 @@ from .pools import sync
 
 
 def describe(request):
-    # This makes mail.outbox, as a test run does.
-    mail.get_connection("django.core.mail.backends.locmem.EmailBackend")
+    # The locmem backend makes this outside a test run too.
+    mail.outbox = []
     call = sync.invoke(60)
     with translation.override("de"), timezone.override("Asia/Tokyo"):
         first = call.describe()
