@@ -44,6 +44,8 @@ class Sender:
         """False if the call is certain never to start there."""
         table, connections, now = self._table, self._connections, monotonic()
         deadline, size = call.deadline_if_sent(now), call.payload[1]
+        # Before the send: the call may end its worker at once, and the slot then names another.
+        pid = table.pid[slot]
         if size > INLINE_LIMIT:
             slots.extend_claim(table, slot, now + size / _SLOWEST_COPY)
         action = frames.action_name(call.action)
@@ -82,5 +84,5 @@ class Sender:
             # The caller may now change what the pieces point into. The shared buffer has the call.
             call.payload = NOTHING[0], size
         call.connection = connection
-        call.sent(ticket, table.pid[slot], deadline)
+        call.sent(ticket, pid, deadline)
         return True

@@ -17,6 +17,7 @@ from tools import BRIEF
 
 import gsyncinvoke
 from gsyncinvoke import ConfigError, InvokeTimeout, WorkerLost
+from gsyncinvoke._caller.connections import Connection
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,22 @@ def test_a_dying_worker_fails_its_own_call_alone(serve, gate, background, ending
     assert sync.invoke().echo(1) == 1
     gate.open()
     assert other.result() == "safe"
+
+
+def test_a_worker_that_is_replaced_before_its_caller_runs_on_is_still_named(serve, monkeypatch):
+    sync, send = serve(workers=1), Connection.send
+    (worker,) = sync.worker_info()
+
+    def send_and_stall(connection, frame):
+        send(connection, frame)
+        wait_until(
+            lambda: any(each.pid not in (None, 0, worker.pid) for each in sync.worker_info())
+        )
+
+    monkeypatch.setattr(Connection, "send", send_and_stall)
+    with pytest.raises(WorkerLost) as caught:
+        sync.invoke(1000).apply(lambda _: os._exit(3))
+    assert (caught.value.pid, caught.value.exit_code) == (worker.pid, 3)
 
 
 @pytest.mark.parametrize("strike", [freeze, lambda pid: os.kill(pid, signal.SIGKILL)])

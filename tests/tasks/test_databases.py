@@ -1,7 +1,6 @@
 """Poolers, locks, silent connections, limits and drivers."""
 
 import contextlib
-import gc
 import sys
 from collections import Counter
 from datetime import timedelta
@@ -123,8 +122,6 @@ def test_a_connection_that_goes_silent_is_replaced(mail, url, proxy, gate, drive
     shop.wait_for(shop.submit("Mail"))
 
 
-# pg8000 cannot close its file on a broken connection, and Python 3.14 reports that.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @on_postgresql
 def test_with_pg8000_an_outage_is_not_a_crash(make_shop, url, database, gate):
     name = sa.make_url(url).database
@@ -139,7 +136,6 @@ def test_with_pg8000_an_outage_is_not_a_crash(make_shop, url, database, gate):
     finally:
         database.start()
     shop.assert_each_ran_once(task_id, 10)
-    gc.collect()
 
 
 @pytest.mark.parametrize("database", ["mariadb"], indirect=True)
