@@ -5,16 +5,21 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test matrix bench chaos docs prepare
+.PHONY: demo lint quick test matrix bench chaos docs prepare
 
 demo: $(VENV)/has-example
 	cd examples/flask_app && exec "$(BIN)/gunicorn" -k gevent -c gsyncinvoke.conf app:app
 
-test: prepare
+lint: $(VENV)/has-test
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
+
+quick: lint
+	"$(BIN)/pytest" -q -n 2 -m "quick and not slow" $(ARGS)
+
+test: prepare lint
 	"$(BIN)/pytest" -n 4 $(ARGS)
 
 matrix: .venv-mysql

@@ -75,6 +75,7 @@ setup(
         "bench": [
             *EXAMPLE,
             *MODEL_EXAMPLE,
+            "asyncpg",
             "gipc",
             "gunicorn>=25",
             "huey",
@@ -83,6 +84,7 @@ setup(
             "mosec",
             "numpy",
             "Pebble",
+            "pgqueuer",
             "procrastinate",
             "psycogreen",
             "psycopg[binary,pool]",

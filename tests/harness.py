@@ -60,6 +60,12 @@ def title(process):
         return ""
 
 
+def _running():
+    """A pid may be reused, and then its folder has another inode."""
+    with os.scandir("/proc") as entries:
+        return {(int(each.name), each.inode()) for each in entries if each.name.isdigit()}
+
+
 def shared_buffers(pid):
     """The bytes that each of a process's buffers for large messages holds."""
     sizes = {}
@@ -179,6 +185,9 @@ class Sandbox:
         self.path = Path(path)
         self.temp = self.path / "tmp"
         self.temp.mkdir()
+        # Those of shared pools too, while a test uses them.
+        self.temp_dirs = [self.temp]
+        self._older = _running()
         self.started = []
         self.marks = {"SANDBOX": str(path), "TMPDIR": str(self.temp)}
         self.env = {
@@ -233,7 +242,8 @@ class Sandbox:
     def pools(self):
         from gsyncinvoke._launcher.servers import find_pools, read_pools
 
-        return [reading for _, reading in read_pools(find_pools(str(self.temp)))]
+        pools = [pool for temp in self.temp_dirs for pool in find_pools(str(temp))]
+        return [reading for _, reading in read_pools(pools)]
 
     def workers(self, state=None):
         workers = [worker for pool in self.pools() for worker in pool["workers"]]
@@ -250,11 +260,11 @@ class Sandbox:
         return sum(pool["waiting"] for pool in self.pools())
 
     def processes(self, prefix=""):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                is_ours = process.environ().get("SANDBOX") == str(self.path)
-                if is_ours and process.pid != os.getpid() and title(process).startswith(prefix):
+        mark, found = f"\0SANDBOX={self.path}\0".encode(), []
+        for pid, _ in sorted(_running() - self._older):
+            with contextlib.suppress(OSError, psutil.Error):
+                is_ours = mark in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
+                if is_ours and title(process := psutil.Process(pid)).startswith(prefix):
                     found.append(process)
         return found
 

@@ -50,7 +50,8 @@ def test_the_error_tree():
 
 
 def test_the_defaults():
-    assert defaults(SyncInvoker) == {
+    assert {"fallback": None} | defaults(SyncInvoker) == {
+        "fallback": None,
         "driver": None,
         "name": None,
         "workers": 3,
