@@ -36,7 +36,8 @@ class Connection(Channel):
         self.watcher: Any = None
 
     def unwatch(self) -> None:
-        if self.watcher is not None:
+        # A hub has no loop once its thread has destroyed it.
+        if self.watcher is not None and self.hub.loop is not None:
             self.watcher.close()
         self.hub = self.watcher = None
 

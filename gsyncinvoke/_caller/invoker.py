@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, ove
 
 from .._core import context, discovery, integration
 from .._core.driver import Driver
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
+from .._core.late_imports import import_lock
 from .._core.message import Invocation
 from .._core.settings import Settings, check_timeout
 from .._core.worker_info import WorkerInfo
@@ -65,8 +66,8 @@ class SyncInvoker(Generic[D]):
             issubclass(driver, Driver) if isinstance(driver, type) else callable(driver)
         ):
             raise ConfigError(
-                f"driver is {driver!r}. Pass a subclass of gsyncinvoke.Driver (the class, not an "
-                "instance), or a function that returns an instance of one."
+                f"driver is {quote(driver)}. Pass a subclass of gsyncinvoke.Driver (the class, "
+                "not an instance), or a function that returns an instance of one."
             )
         if name is None:
             name = driver.__name__ if driver is not None and is_class else "default"
@@ -119,13 +120,15 @@ class SyncInvoker(Generic[D]):
 
     def session(self, timeout: float = 15.0) -> contextlib.AbstractContextManager[D]:
         """One worker for all the calls in a ``with`` block. `timeout` covers the whole block."""
-        from .session_block import SessionBlock
+        with import_lock:
+            from .session_block import SessionBlock
 
         return SessionBlock(self._connect, check_timeout(timeout))
 
     def asession(self, timeout: float = 15.0) -> contextlib.AbstractAsyncContextManager[Any]:
         """``session`` for ``async with``."""
-        from .session_block import SessionBlock
+        with import_lock:
+            from .session_block import SessionBlock
 
         return SessionBlock[Any](self._connect, check_timeout(timeout))
 
@@ -181,8 +184,9 @@ class SyncInvoker(Generic[D]):
         return caller, max(arrival, monotonic() - timeout / 2)
 
     def _make_caller(self, transport: "Transport | None" = None) -> "Caller":
-        from .caller import Caller
-        from .directory import transport_for
+        with import_lock:
+            from .caller import Caller
+            from .directory import transport_for
 
         transport = transport or transport_for(self._settings)
         return Caller(transport, self._settings, self._definition.integrations)
@@ -211,7 +215,8 @@ def definition_of(invoker: SyncInvoker[Any]) -> discovery.PoolDefinition:
 
 def client_of(invoker: SyncInvoker[Any]) -> "Client":
     """Raises PoolUnavailable if the pool is not running."""
-    from .directory import client_for
+    with import_lock:
+        from .directory import client_for
 
     return client_for(invoker._settings)
 
@@ -232,7 +237,7 @@ def _offload(make: Callable[..., Any], call: Callable[..., Any], fn: Any, timeou
         return lambda fn: _offload(make, call, fn, budget)
     if not callable(fn):
         raise TypeError(
-            f"offload takes a function, not {fn!r}. Write offload(fn), or offload(timeout=5)."
+            f"offload takes a function, not {quote(fn)}. Write offload(fn), or offload(timeout=5)."
         )
     return make(call, fn, budget)
 
@@ -242,6 +247,6 @@ def _check_errors(reset_on: Any) -> tuple[type[BaseException], ...]:
     kinds = tuple(reset_on) if is_several else (reset_on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ConfigError(
-            f"reset_on is {reset_on!r}. Pass exception classes, such as (OperationalError,)."
+            f"reset_on is {quote(reset_on)}. Pass exception classes, such as (OperationalError,)."
         )
     return kinds

@@ -108,9 +108,12 @@ class GreenletWaiter(BlockingWaiter):
         reader = self.loop.loop.io(fd, 1, ref=False)
         timer = self.loop.loop.timer(interval, interval, ref=False)
 
+        hub = self.loop
+
         def stop() -> None:
-            reader.close()
-            timer.close()
+            if hub.loop is not None:
+                reader.close()
+                timer.close()
 
         def notify(is_tick: bool) -> None:
             if not on_event(is_tick):
@@ -118,7 +121,7 @@ class GreenletWaiter(BlockingWaiter):
 
         reader.start(notify, False)
         timer.start(notify, True, update=True)
-        return Listening(stop)
+        return Listening(stop, lambda: hub.loop is None or hub.dead)
 
     def _watch(self, connection: Connection) -> None:
         if connection.hub is not self.loop:

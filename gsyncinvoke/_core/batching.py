@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from .errors import ConfigError
+from .errors import ConfigError, quote
 from .settings import check_count, check_seconds
 from .text import type_name
 
@@ -98,8 +99,8 @@ def _check_method(method: Any) -> None:
     except TypeError:
         pass
     raise ConfigError(
-        f"{getattr(method, '__name__', method)!r} cannot be batched. Write it as a plain method "
-        "that takes one list: def embed(self, texts)."
+        f"{quote(getattr(method, '__name__', method))} cannot be batched. Write it as a plain "
+        "method that takes one list: def embed(self, texts)."
     )
 
 
@@ -107,9 +108,10 @@ def _check_results(action: str, returned: Any, count: int) -> Results:
     # An array has a row for each input. Text, dicts and data frames only look as if they had.
     is_iterable = isinstance(returned, Iterable) and not hasattr(returned, "columns")
     if is_iterable and not isinstance(returned, (str, bytes, Mapping, Set)):
-        if len(results := Results(returned)) == count:
+        # An iterator may never end.
+        if len(results := Results(islice(returned, count + 1))) == count:
             return results
-        what = f"{len(results)} results"
+        what = f"{len(results)} results" if len(results) < count else "too many results"
     else:
         what = f"a {type_name(type(returned))}"
     raise ConfigError(

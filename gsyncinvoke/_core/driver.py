@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from .deadline import Deadline
-from .errors import ActionNotFound, ConfigError, InvokeError
+from .errors import ActionNotFound, ConfigError, InvokeError, quote
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Request:
         """
         if not callable(fn):
             raise ConfigError(
-                f"on_cancel got {fn!r}. Pass the function without calling it: "
+                f"on_cancel got {quote(fn)}. Pass the function without calling it: "
                 "on_cancel(self.db.cancel)."
             )
         self._add_callback(fn, repeat=False)
@@ -130,8 +130,9 @@ class Driver:
     def action_not_found(self) -> Any:
         """Runs in place of a method that does not exist. What it returns is the reply."""
         raise ActionNotFound(
-            f"{type(self).__name__} has no public method {self.request.action!r}. Only methods "
-            "can be called: no hook, attribute or property, and no name that starts with '_'."
+            f"{type(self).__name__} has no public method {quote(self.request.action)}. Only "
+            "methods can be called: no hook, attribute or property, and no name that starts "
+            "with '_'."
         )
 
     def on_exception(self, error: InvokeError) -> Any:

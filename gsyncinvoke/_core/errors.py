@@ -1,6 +1,13 @@
 """The error tree. Each docstring says whether the call may have run."""
 
 import enum
+import reprlib
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = _brief.maxlong = 200
+_brief.maxlevel = 2
+# `repr` for a message that refuses a value. The value may have any size, and the message may not.
+quote = _brief.repr
 
 
 class Status(enum.Enum):

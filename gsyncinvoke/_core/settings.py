@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .errors import ConfigError
+from .errors import ConfigError, quote
 
 MAX_WORKERS = 256
 # Timers overflow far above this; a longer budget behaves as this one.
@@ -15,12 +15,12 @@ def check_timeout(timeout: float) -> float:
         return timeout
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)):
         raise TypeError(
-            f"timeout must be a number of seconds, not {timeout!r}. "
+            f"timeout must be a number of seconds, not {quote(timeout)}. "
             "Every call has a deadline: pass one, such as timeout=15."
         )
     if not 0 < timeout < math.inf:
         raise ValueError(
-            f"timeout must be finite and above 0 seconds, not {timeout!r}. "
+            f"timeout must be finite and above 0 seconds, not {quote(timeout)}. "
             "Pass a budget such as timeout=15."
         )
     return timeout if timeout < _LONGEST_BUDGET else _LONGEST_BUDGET
@@ -29,7 +29,7 @@ def check_timeout(timeout: float) -> float:
 def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-        raise ConfigError(f"{name} is {value!r}. Set it to a whole number {span}.")
+        raise ConfigError(f"{name} is {quote(value)}. Set it to a whole number {span}.")
 
 
 def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
@@ -40,7 +40,9 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
         or (value == 0 and not zero)
     ):
         span = "0 or more" if zero else "above 0"
-        raise ConfigError(f"{name} is {value!r}. Set it to a finite number of seconds, {span}.")
+        raise ConfigError(
+            f"{name} is {quote(value)}. Set it to a finite number of seconds, {span}."
+        )
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip() and self.name.isprintable()):
-            raise ConfigError(f"name is {self.name!r}. Set it to printable text, such as 'users'.")
+            raise ConfigError(
+                f"name is {quote(self.name)}. Set it to printable text, such as 'users'."
+            )
         if self.after_timeout not in ("reset", "restart", "keep"):
             raise ConfigError(
-                f"after_timeout is {self.after_timeout!r}. Set it to 'reset', 'restart' or 'keep'."
+                f"after_timeout is {quote(self.after_timeout)}. Set it to 'reset', 'restart' or "
+                "'keep'."
             )
         for name in ("cancel_abandoned", "preload"):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} is {getattr(self, name)!r}. Set it to True or False.")
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name} is {quote(value)}. Set it to True or False.")
         check_count("workers", self.workers, 1, MAX_WORKERS)
         if self.max_workers is not None:
             check_count("max_workers", self.max_workers, self.workers, MAX_WORKERS)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from .._core.errors import MessageTooLarge, SerializationError
+from .._core.errors import MessageTooLarge, SerializationError, quote
 from .._core.integration import reduce_variable
 from .._core.message import Message
 from .._core.text import describe_error, type_name
@@ -23,6 +23,7 @@ NOTHING: Payload = ([b""], 0)
 PICKLE_ERRORS = (Exception, SystemExit)
 
 _BLAME_DEPTH = 8
+_LONGEST_CAUSE = 500
 _SCALARS = frozenset((type(None), bool, int, float))
 _FRAME_HEADER = 9
 # How many values of a message are looked at before it is pickled.
@@ -126,7 +127,8 @@ def _encode(value: object, values: list[Any], limit: int, action: str, is_result
     except PICKLE_ERRORS as error:
         raise SerializationError(
             f"{_subject(action, is_result)} cannot travel: a value of type {_blame(value, limit)} "
-            f"cannot be pickled ({describe_error(error)}). Pass plain data taken from it instead.",
+            f"cannot be pickled ({describe_error(error):.{_LONGEST_CAUSE}}). Pass plain data taken "
+            "from it instead.",
             may_have_run=is_result,
         ) from error
     return pieces, pieces.size
@@ -138,7 +140,7 @@ def copy_pieces(payload: Payload) -> Payload:
 
 
 def _subject(action: str, is_result: bool) -> str:
-    return f"The {'result of' if is_result else 'call to'} {action!r}"
+    return f"The {'result of' if is_result else 'call to'} {quote(action)}"
 
 
 def _too_large(size: int, limit: int, action: str, is_result: bool) -> MessageTooLarge:
@@ -168,7 +170,7 @@ def _blame(value: object, limit: int, depth: int = 0) -> str:
 
 
 def unreadable(action: str, error: BaseException, *, is_result: bool) -> SerializationError:
-    what = f"The result of {action!r}" if is_result else f"An argument of the call to {action!r}"
+    what = f"{'The result of' if is_result else 'An argument of the call to'} {quote(action)}"
     if isinstance(error, MemoryError):
         remedy = "The process is out of memory. Send less at a time."
     else:
@@ -177,7 +179,8 @@ def unreadable(action: str, error: BaseException, *, is_result: bool) -> Seriali
             "worker."
         )
     problem = SerializationError(
-        f"{what} cannot be unpickled ({describe_error(error)}). {remedy}", may_have_run=is_result
+        f"{what} cannot be unpickled ({describe_error(error):.{_LONGEST_CAUSE}}). {remedy}",
+        may_have_run=is_result,
     )
     problem.__cause__ = error
     return problem

@@ -3,12 +3,14 @@
 Python's signal handlers do not run inside a C driver, so only a thread can stop its query.
 """
 
+import logging
 import math
 import signal
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, time
 
 from .._core.deadline import Deadline
+from .._core.text import describe_error
 from .._os import native
 from .._os.log import log
 from .._protocol.channel import Channel
@@ -46,6 +48,9 @@ class Canceller:
         # Each with whether it is repeated.
         self._callbacks: list[tuple[Callback, bool]] = []
         self._caller: Channel | None = None
+        self._record = logging.LogRecord(
+            log.name, logging.ERROR, __file__, 0, "A callback of on_cancel raised %s", (), None
+        )
 
     def add(self, fn: Callback, *, repeat: bool) -> None:
         with self._lock:
@@ -127,7 +132,13 @@ class Canceller:
         for fn, _ in due:
             try:
                 fn()
-            except BaseException:
-                log.exception("A callback of on_cancel raised")
+            except BaseException as error:
+                self._report(error)
         self._cancelled_at = min(self._cancelled_at, monotonic())
         return monotonic() + _REPEAT_INTERVAL if self._callbacks else math.inf
+
+    def _report(self, error: BaseException) -> None:
+        """Not `log.exception`, which imports modules and takes locks that gevent has patched."""
+        self._record.created, self._record.args = time(), (describe_error(error),)
+        for handler in log.handlers:
+            handler.emit(self._record)

@@ -39,10 +39,12 @@ class Intake:
         self._granted = None
         ticket = self._cells.free(reserved=is_reserved)
         has_replied = reply is not None and self._listener.send(*reply)
-        if is_reserved:
-            self._grant(ticket)
+        while is_reserved:
+            if self._grant(ticket):
+                return
+            ticket = self._cells.free(reserved=(is_reserved := self._is_turn_of_ask()))
         # A process that gets a reply looks for a free slot without being woken.
-        elif (first := self._table.first_waiting()) >= 0 and not (has_replied and first == entry):
+        if (first := self._table.first_waiting()) >= 0 and not (has_replied and first == entry):
             self._listener.wake_caller(first)
 
     def take(self, seconds: float) -> Received | None:
@@ -87,10 +89,12 @@ class Intake:
         first = table.first_waiting()
         return bool(asks) and (first < 0 or asks[0][1].arrival <= table.oldest[first])
 
-    def _grant(self, ticket: int) -> None:
-        channel = self._granted = self._asks.popleft()[0]
-        if not self._listener.send(channel, frames.reply_header(GRANT, 0, ticket, 0, 0)):
-            self.free()
+    def _grant(self, ticket: int) -> bool:
+        """False if the first that has asked has gone since."""
+        channel = self._asks.popleft()[0]
+        if self._listener.send(channel, frames.reply_header(GRANT, 0, ticket, 0, 0)):
+            self._granted = channel
+        return self._granted is channel
 
     def _pass_over(self, entry: int, oldest: float) -> None:
         """Let the next process have the slot. This one is back in line when it wakes."""

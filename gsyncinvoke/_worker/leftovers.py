@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from .._os import native
-from .._os.child_main import PACKAGE, all_objects
+from .._os.child_main import PACKAGE
 
 # A thread that has been joined stays in the kernel's list for a moment.
 _THREAD_EXIT_WAIT = 0.1
@@ -39,7 +39,9 @@ FileIdentity = tuple[int, int]
 class Baseline:
     """What this process looked like when no call had run in it."""
 
-    def __init__(self, own_files: set[FileIdentity]) -> None:
+    def __init__(self, own_files: set[FileIdentity], preloaded: list[Any]) -> None:
+        """`preloaded` is what `find_lockable` gave in the template, if this is a fork of one."""
+        self._preloaded = preloaded
         self._own_files = own_files | _identities(_HARMLESS_DEVICES)
         self._states: list[dict[str, object]] = []
         self._native_threads = 0
@@ -61,7 +63,7 @@ class Baseline:
             if all(value != state.get(name) for state in self._states)
         ]:
             return f"{changed[0]} has changed"
-        if found := _unfinished_object():
+        if found := _unfinished_object(find_lockable() + self._preloaded):
             return found
         give_up = monotonic() + _THREAD_EXIT_WAIT
         while _count_native_threads() > self._native_threads:
@@ -162,22 +164,30 @@ def _process_state() -> dict[str, object]:
     return state
 
 
-def _unfinished_object() -> str | None:
-    """These have no descriptor that would show them."""
-    connection: Any = getattr(sys.modules.get("_sqlite3"), "Connection", ())
+def find_lockable() -> list[Any]:
+    """Locks and SQLite connections, which have no descriptor that would show them.
+
+    A template's objects are hidden from its forks, which would copy every page just by looking.
+    """
     shared_lock: Any = getattr(sys.modules.get("multiprocessing.synchronize"), "SemLock", ())
+    kinds = (_LOCK, _RLOCK, threading.Semaphore, shared_lock, _sqlite_connection())
+    # Not isinstance, which would run the code of a proxy.
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+def _sqlite_connection() -> Any:
+    return getattr(sys.modules.get("_sqlite3"), "Connection", ())
+
+
+def _unfinished_object(lockable: list[Any]) -> str | None:
     # Before Python 3.13, a thread holds a lock for as long as it lives.
     own_locks = [*native.wakeup_locks, getattr(threading.main_thread(), "_tstate_lock", None)]
-    kinds = (_LOCK, _RLOCK, threading.Semaphore, shared_lock, connection)
-    for each in all_objects():
-        # Not isinstance, which would run the code of a proxy.
-        if not issubclass(type(each), kinds) or any(each is own for own in own_locks):
-            continue
-        if not isinstance(each, connection):
-            if _may_be_held(each):
-                return "a lock is still held"
-        elif _is_in_transaction(each):
-            return "an SQLite transaction is still open"
+    for each in lockable:
+        if isinstance(each, _sqlite_connection()):
+            if _is_in_transaction(each):
+                return "an SQLite transaction is still open"
+        elif not any(each is own for own in own_locks) and _may_be_held(each):
+            return "a lock is still held"
     return None
 
 

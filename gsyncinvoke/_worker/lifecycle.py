@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextvars import copy_context
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from .._core import context, discovery, integration
 from .._core.driver import Worker
@@ -18,7 +19,7 @@ from .._protocol.slots import WorkerSlot
 from .alarm import Alarm
 from .call_runner import CallRunner
 from .config import WorkerConfig
-from .leftovers import Baseline, FileIdentity, has_user_threads, open_files
+from .leftovers import Baseline, FileIdentity, find_lockable, has_user_threads, open_files
 
 STOP_TIMEOUT = 5.0
 
@@ -29,12 +30,19 @@ class Loaded:
 
     definition: discovery.PoolDefinition
     imported_files: set[FileIdentity]  # those that the import left open
+    lockable: list[Any]  # in a template: what the check for a clean worker must look at
 
 
 def load(config: WorkerConfig) -> Loaded:
     context.worker_of = config.settings.name
     before = open_files()
-    return Loaded(_find_definition(config), open_files() - before)
+    definition = _find_definition(config)
+    lockable = []
+    if config.settings.preload:
+        # The list would keep garbage alive, such as a held lock that nobody will use again.
+        gc.collect()
+        lockable = find_lockable()
+    return Loaded(definition, open_files() - before, lockable)
 
 
 def _find_definition(config: WorkerConfig) -> discovery.PoolDefinition:
@@ -61,7 +69,7 @@ class DriverLifecycle:
     ) -> None:
         self._config = config
         self._definition = loaded.definition
-        self._baseline = Baseline(open_files() - loaded.imported_files)
+        self._baseline = Baseline(open_files() - loaded.imported_files, loaded.lockable)
         self._slot = slot
         self._alarm = alarm
         self._label = config.label(os.getpid())

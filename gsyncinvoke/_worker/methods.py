@@ -6,7 +6,7 @@ from functools import partialmethod, singledispatchmethod
 from typing import Any
 
 from .._core.driver import Driver, Worker
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 
 _HOOKS = frozenset(name for name in vars(Driver) if not name.startswith("_")) | {"request"}
 
@@ -15,7 +15,7 @@ def build_driver(factory: Callable[[], Any], worker: Worker) -> Driver:
     driver = factory()
     if not isinstance(driver, Driver):
         raise ConfigError(
-            f"{factory!r} returned a {type(driver).__name__}. "
+            f"{quote(factory)} returned a {type(driver).__name__}. "
             "Make it return an instance of a subclass of gsyncinvoke.Driver."
         )
     if hasattr(type(driver), "request"):

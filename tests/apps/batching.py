@@ -1,5 +1,6 @@
 """A pool with batched methods, whose driver a function makes. An input may be a function to run."""
 
+import itertools
 import json
 import os
 
@@ -30,6 +31,10 @@ class Model(Kit):
     @batched(max_size=4)
     def drop_one(self, inputs):
         return inputs[1:]
+
+    @batched(max_size=4)
+    def endless(self, inputs):
+        return itertools.cycle(inputs)
 
 
 settings = {"name": "Model", "workers": 1, **json.loads(os.environ.get("POOL", "{}"))}

@@ -114,6 +114,7 @@ def test_a_batch_keeps_within_the_message_limit(serve, queue_up, sizes):
     ("action", "first", "error"),
     [
         ("drop_one", 0, ConfigError),
+        ("endless", 0, ConfigError),
         ("each", lambda: 1 / 0, ZeroDivisionError),
         ("each", tools.time_out, InvokeTimeout),
         ("each", tools.segfault, WorkerLost),

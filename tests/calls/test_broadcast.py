@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import psutil
 import pytest
 import tools
 from harness import lines, wait_until
@@ -100,3 +101,17 @@ def test_a_worker_that_cannot_start_is_left_out(serve, sandbox):
     wait_until(lambda: len(lines(sandbox.path / "starts")) > 2)
     assert sync.broadcast(60).apply(index) == [1]
     broken.unlink()
+
+
+def test_a_worker_outlives_any_number_that_gave_up(serve, gate, background):
+    sync = serve(workers=1)
+    held = background(sync.invoke(60).hold, gate.path)
+    (pid,) = gate.wait_for()
+    for _ in range(600):
+        with pytest.raises(PoolBusy):
+            sync.broadcast(1e-4).echo(0)
+    before = psutil.Process().num_fds()
+    last = background(sync.broadcast(60).identity)
+    wait_until(lambda: psutil.Process().num_fds() > before)
+    gate.open()
+    assert (held.result(), last.result()[0]["pid"]) == (None, pid)

@@ -251,3 +251,22 @@ def test_a_process_forked_by_a_driver_never_answers(serve):
         sync.invoke().apply(lambda _: os.waitpid(pid, 0)[1] if (pid := os.fork()) else "child") == 0
     )
     assert sync.invoke().echo(1) == 1
+
+
+def test_a_refusal_quotes_little_of_a_huge_value(serve_inline):
+    class Talkative:
+        def __reduce__(self):
+            raise ValueError(huge)
+
+    sync, huge = serve_inline(), "x" * 10**6
+    for refused in (
+        lambda: sync.invoke(huge),
+        lambda: sync.offload(huge.encode()),
+        lambda: SyncInvoker(workers=[huge] * 1000),
+        lambda: SyncInvoker(name=huge + "\n"),
+        lambda: getattr(sync.invoke(), huge)(),
+        lambda: sync.invoke().echo(Talkative()),
+    ):
+        with pytest.raises((gsyncinvoke.Error, TypeError)) as caught:
+            refused()
+        assert len(str(caught.value)) < 2000

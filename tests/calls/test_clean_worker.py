@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import leaving
+import psutil
 import pytest
 import tools
 from harness import lines, wait_for_death, wait_until
@@ -164,3 +165,14 @@ def test_the_alarm_never_interrupts_after_request(serve, sandbox, mode):
         sync.invoke().apply(slow_hook)
     assert lines(sandbox.path / "hooks") == ["whole"]
     wait_until(lambda: sync.worker_info()[0].timeouts == 1)
+
+
+def test_the_check_sees_a_templates_locks_and_copies_none_of_its_memory(serve, sandbox):
+    made = "import threading\nlock = threading.Lock()\nrows = [[] for _ in range(500_000)]"
+    sandbox.write("large.py", POOL.format(made))
+    sync = serve("large", workers=1, preload=True, kill_after=1000)
+    worker = psutil.Process(sync.invoke().identity()["pid"])
+    before = worker.memory_full_info().uss
+    assert time_out_after(sync, id)
+    assert worker.memory_full_info().uss < before + 10 * 2**20
+    assert not time_out_after(sync, lambda _: sys.modules["large"].lock.acquire())

@@ -202,3 +202,9 @@ def test_a_call_whose_claim_was_taken_back_does_not_wait_behind_another(
     gate.open()
     assert [call.result() for call in calls] == [1, 1]
     assert len(gate.arrivals()) == 2
+
+
+@pytest.mark.parametrize("program", ["first_calls", "threads_that_end"])
+def test_greenlets_and_threads_of_a_patched_process(shared, caller, program):
+    shared(workers=1)
+    assert caller(program, module="patched").wait() == 0
