@@ -48,9 +48,11 @@ class Counters:
         table, slot = self._table, self._slot
         self._outcomes[outcome][slot] += 1
         at = slot * ACTIONS + table.action_number[slot]
-        table.action_calls[at] += 1
         table.action_seconds[at] += ran
-        if outcome != "ok":
+        # One cell for each outcome. A difference of two cells could be seen to fall.
+        if outcome == "ok":
+            table.action_ok[at] += 1
+        else:
             (table.action_timeouts if outcome == "timeout" else table.action_errors)[at] += 1
 
     def end_batch(self, outcomes: list[Outcome], ran: float) -> None:

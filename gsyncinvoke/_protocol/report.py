@@ -54,14 +54,16 @@ def read_actions(table: Table) -> dict[str, ActionTotals]:
     """By name. All that came after the first 63 names are together under "<other>"."""
     actions: dict[str, ActionTotals] = {}
     for number in range(ACTIONS):
-        if calls := sum(table.action_calls[number::ACTIONS]):
+        errors = sum(table.action_errors[number::ACTIONS])
+        timeouts = sum(table.action_timeouts[number::ACTIONS])
+        if calls := sum(table.action_ok[number::ACTIONS]) + errors + timeouts:
             name = _name(table.known_name, table.known_length, number)
             totals = actions.setdefault(
                 "<other>" if number == OTHER_ACTIONS else name, ActionTotals()
             )
             totals.calls += calls
-            totals.errors += sum(table.action_errors[number::ACTIONS])
-            totals.timeouts += sum(table.action_timeouts[number::ACTIONS])
+            totals.errors += errors
+            totals.timeouts += timeouts
             totals.seconds += sum(table.action_seconds[number::ACTIONS])
     return actions
 

@@ -56,7 +56,7 @@ _GROUPS = (
     ("q", SLOTS, "ticket claimed started pid incarnation writing_until since due"),
     ("q", SLOTS, "calls ok errors timeouts lost restarts wait_sum run_sum"),
     ("q", SLOTS * BINS, "wait_bins run_bins"),
-    ("q", SLOTS * ACTIONS, "action_calls action_errors action_timeouts action_seconds"),
+    ("q", SLOTS * ACTIONS, "action_ok action_errors action_timeouts action_seconds"),
     ("q", ENTRIES, "entry_pid queued refused oldest"),
     ("q", EXIT_RECORDS, "exit_incarnation exit_code exit_started"),
     ("q", 1, "magic size grown exits"),
@@ -102,7 +102,7 @@ class Table:
     # Of each action, and of each action in each slot.
     known_name: memoryview
     known_length: memoryview
-    action_calls: memoryview
+    action_ok: memoryview
     action_errors: memoryview
     action_timeouts: memoryview
     action_seconds: "memoryview[float]"
