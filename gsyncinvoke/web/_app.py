@@ -1,5 +1,6 @@
 """The WSGI application: who may ask, which page answers, and what an error looks like."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -117,7 +118,8 @@ class Dashboard:
         return response(environ, start_response)
 
     def _answer(self, request: Request, can_write: bool) -> Response:
-        urls = _URLS.bind("", quote(request.script_root) or "/")
+        # A proxy's prefix may end in a slash, and a link that starts with two names another host.
+        urls = _URLS.bind("", re.sub("/+", "/", f"/{quote(request.script_root)}"))
         visit = Visit(request, urls, self._sections, can_write)
         back = visit.url("overview")
         try:

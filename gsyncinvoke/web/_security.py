@@ -37,7 +37,7 @@ def check_post(request: Request) -> None:
     if not _is_same_origin(request):
         raise Forbidden(
             "Nothing was changed: this request came from another site. If it did not, make the "
-            "proxy pass the Host header on."
+            "proxy pass the Host header on. In nginx: proxy_set_header Host $http_host;"
         )
     request.max_content_length = _LARGEST_FORM
     if not same_text(request.form.get("csrf", ""), form_token(request)):
@@ -57,5 +57,17 @@ def _is_same_origin(request: Request) -> bool:
         return False
     if "Sec-Fetch-Site" in request.headers or request.origin is None:
         return True
-    hosts = (request.headers.get(name) for name in ("Host", "X-Forwarded-Host"))
-    return request.origin.partition("://")[2] in filter(None, hosts)
+    scheme, _, origin = request.origin.lower().partition("://")
+    name, port = _split_host(origin)
+    usual = "443" if scheme == "https" else "80"
+    # nginx's $host has no port. Without a proxy, no port means the usual one.
+    is_proxied = "X-Forwarded-For" in request.headers or "X-Forwarded-Host" in request.headers
+    may_lack_port = not port or is_proxied or request.environ["SERVER_PORT"] not in ("80", "443")
+    hosts = ",".join(request.headers.get(each, "") for each in ("Host", "X-Forwarded-Host"))
+    named = {_split_host(host.strip().lower()) for host in hosts.split(",") if host}
+    return (name, port or usual) in named or (may_lack_port and (name, "") in named)
+
+
+def _split_host(host: str) -> tuple[str, str]:
+    name, _, port = host.rpartition(":")
+    return (name, port) if port.isdecimal() else (host, "")

@@ -102,6 +102,10 @@ def test_a_reader_is_offered_nothing_and_can_change_nothing(make_shop):
         ({}, {"padding": "x" * 20_000}, 413),
         ({"Origin": "http://localhost"}, {}, 200),
         ({"Origin": "http://shop.example", "X-Forwarded-Host": "shop.example"}, {}, 200),
+        ({"Origin": "http://localhost:81", "X-Forwarded-For": "10.0.0.1"}, {}, 200),
+        ({"Origin": "http://a.lan:81", "X-Forwarded-Host": "a.lan:82"}, {}, 403),
+        ({"Origin": "http://a.lan", "X-Forwarded-Host": "A.lan:80, inner"}, {}, 200),
+        ({"Origin": "http://[::1]:81", "X-Forwarded-Host": "[::1]"}, {}, 200),
         ({"Origin": "https://shop.example", "Sec-Fetch-Site": "same-origin"}, {}, 200),
     ],
 )

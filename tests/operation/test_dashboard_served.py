@@ -1,62 +1,79 @@
 """The dashboard in real servers: gunicorn, Flask, Django and `gsyncinvoke web`."""
 
 import re
+import shutil
 import socket
 import sys
 
 import pytest
 import requests
 from databases import make_engine
-from harness import CLI, PATIENCE, wait_until
+from harness import CLI, PATIENCE, Server, Site, free_port, need, wait_until
 from manual import write_code
 
-FLASK_VISITS = """
-from flask_ops import app, tasks
+from gsyncinvoke.tasks import Task, TaskQueue
 
-client = app.test_client()
-assert client.get("/ops/").status_code == 403
-with client.session_transaction() as session:
-    session["role"] = "admin"
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {}
+http {
+    access_log off;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
+    scgi_temp_path .;
+    server {
+        listen 127.0.0.1:PORT;
+        location /bare/ {
+            proxy_pass http://127.0.0.1:BACKEND/;
+            proxy_set_header Host $host;
+            proxy_set_header X-Forwarded-Prefix /bare/;
+        }
+        location / {
+            proxy_pass http://127.0.0.1:BACKEND/;
+            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+            proxy_set_header X-Forwarded-Proto $scheme;
+            proxy_set_header X-Forwarded-Host $host;
+            proxy_set_header X-Forwarded-Prefix /;
+        }
+    }
+}
 """
-DJANGO_VISITS = """
+FLASK_SITE = """
+from flask_ops import app, session
+from werkzeug.middleware.proxy_fix import ProxyFix
+
+app.add_url_rule("/login", "login", lambda: session.update(role="admin") or "")
+app.wsgi_app = ProxyFix(app.wsgi_app, x_for=1, x_proto=1, x_host=1, x_prefix=1)
+"""
+DJANGO_SITE = """
 import django
 from django.conf import settings
 
+def read_forms(view):
+    return lambda request: (request.POST.get("language"), view(request))[1]
+
 settings.configure(
-    ROOT_URLCONF="urls", SECRET_KEY="test", ALLOWED_HOSTS=["testserver"],
+    ROOT_URLCONF="urls", SECRET_KEY="test", ALLOWED_HOSTS=["*"],
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "site.db"}},
     INSTALLED_APPS=[f"django.contrib.{name}" for name in ("auth", "contenttypes", "sessions")],
     MIDDLEWARE=[
         "django.contrib.sessions.middleware.SessionMiddleware",
         "django.middleware.csrf.CsrfViewMiddleware",
         "django.contrib.auth.middleware.AuthenticationMiddleware",
+        "site_app.read_forms",
     ],
 )
 django.setup()
-from django.contrib.auth.models import User
-from django.core.management import call_command
-from jobs import tasks
-from django.core.wsgi import get_wsgi_application
-from django.test import Client as Login
-from werkzeug.test import Client
+import urls
+from django.contrib.auth import login, models
+from django.core import asgi, management, wsgi
 
-call_command("migrate", verbosity=0)
-settings.ALLOWED_HOSTS.append("localhost")
-client = Client(get_wsgi_application())
-assert client.get("/ops/").status_code == 403
-login = Login()
-login.force_login(User.objects.create_superuser("ada"))
-client.set_cookie("sessionid", login.cookies["sessionid"].value)
-"""
-THEN_PAUSE = """
-task_id = tasks.submit("SendCoupon")
-assert 'action="/ops/tasks/1/pause"' in client.get("/ops/tasks/1").text
-assert client.get("/ops/static/live.js").mimetype == "text/javascript"
-assert client.get("/ops/tasks/1/failures.csv").text.endswith("in_doubt\\r\\n")
-assert client.get("/ops/tasks/€").status_code == 404
-form = {"csrf": client.get_cookie("gsyncinvoke_csrf").value}
-assert "Paused." in client.post("/ops/tasks/1/pause", data=form, follow_redirects=True).text
-assert tasks.get(task_id).status == "paused"
+def log_in(request):
+    management.call_command("migrate", verbosity=0)
+    login(request, models.User.objects.create_superuser("ada"))
+    return urls.HttpResponse()
+
+urls.urlpatterns.append(urls.re_path("^login$", log_in))
+app, asgi_app = wsgi.get_wsgi_application(), asgi.get_asgi_application()
 """
 
 
@@ -66,11 +83,55 @@ def manual(sandbox):
         write_code(sandbox, page)
 
 
-@pytest.mark.parametrize("visits", [FLASK_VISITS, DJANGO_VISITS], ids=["flask", "django"])
-def test_the_manuals_mounts(sandbox, manual, visits):
-    script = sandbox.write("visit.py", visits + THEN_PAUSE)
-    result = sandbox.run(sys.executable, script, env={"FLASK_SECRET_KEY": "test"})
-    assert result.returncode == 0, result.stderr
+def start_nginx(sandbox, backend):
+    program = need(shutil.which("nginx", path="/usr/sbin:/usr/local/bin"), "needs nginx")
+    site = Site(free_port())
+    settings = NGINX.replace("PORT", str(site.port)).replace("BACKEND", str(backend.port))
+    sandbox.start(program, "-p", sandbox.path, "-c", sandbox.write("nginx.conf", settings))
+    wait_until(site.answers)
+    return site
+
+
+@pytest.mark.parametrize(
+    ("source", "worker", "app", "prefixes"),
+    [
+        (FLASK_SITE, "gevent", "app", ["/ops", "/bare/ops"]),
+        (DJANGO_SITE, "sync", "app", ["/ops"]),
+        (DJANGO_SITE, "uvicorn_worker.UvicornWorker", "asgi_app", ["/ops"]),
+    ],
+    ids=["flask", "django", "django-asgi"],
+)
+def test_the_manuals_mounts_behind_nginx(sandbox, manual, session, source, worker, app, prefixes):
+    def ask(path, form=None, origin="ops.lan"):
+        """As a browser asks a host that is not loopback, on plain HTTP."""
+        headers = {"Host": f"ops.lan:{port}", "Origin": f"http://{origin}:{port}"}
+        method, url = "POST" if form else "GET", f"http://127.0.0.1:{port}{path}"
+        options = {"headers": headers, "allow_redirects": False, "timeout": PATIENCE}
+        response = session.request(method, url, data=form, cookies=cookies, **options)
+        cookies.update(response.cookies)
+        return response
+
+    sandbox.write("site_app.py", source)
+    command = ("gunicorn", "-k", worker, f"site_app:{app}", "-b")
+    server = Server(sandbox, lambda fd: (*command, f"fd://{fd}"), env={"FLASK_SECRET_KEY": "test"})
+    port, cookies = start_nginx(sandbox, server).port, {}
+    tasks = TaskQueue(f"sqlite:///{sandbox.path}/tasks.db")
+    tasks.register(type("SendCoupon", (Task,), {"items": list, "do": print}))
+    assert (ask("/ops/").status_code, ask("/login").status_code) == (403, 200)
+    for prefix in prefixes:
+        path = f"{prefix}/tasks/{(task_id := tasks.submit('SendCoupon'))}"
+        links = re.findall('(?:href|src|action)="([^"#]+)"', ask(path).text)
+        assert f"{path}/pause" in links
+        assert all(re.fullmatch(f"{prefix}/([^/].*)?", link) for link in links), links
+        assert ask(f"{prefix}/static/live.js").headers["Content-Type"].startswith("text/javascript")
+        assert ask(f"{path}/failures.csv").text.endswith("in_doubt\r\n")
+        assert ask(f"{prefix}/tasks/€").status_code == 404
+        form = {"csrf": cookies["gsyncinvoke_csrf"]}
+        assert ask(f"{path}/pause", form, origin="other.lan").status_code == 403
+        assert "Paused." in ask(ask(f"{path}/pause", form).headers["Location"]).text
+        assert tasks.get(task_id).status == "paused"
+    tasks._access.close()
+    assert server.stop() == 0
 
 
 def test_the_manuals_metrics(sandbox, manual):
