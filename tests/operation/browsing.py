@@ -7,12 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from harness import need, wait_until
-from selenium import webdriver
 
 CHROMIUM_FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage"
 )
+# As WebDriver names them.
+TAB, ENTER = "\ue004", "\ue007"
 RUN_AXE = """
 axe.run().then(({violations, passes}) => arguments[0]([
   violations.flatMap(rule => rule.nodes.map(node => `${rule.id}: ${node.html}`)), passes.length]))
@@ -21,6 +22,9 @@ axe.run().then(({violations, passes}) => arguments[0]([
 
 @contextlib.contextmanager
 def chromium():
+    need(find_spec("selenium"), "needs selenium: pip install selenium")
+    from selenium import webdriver
+
     remedy = "needs a browser: apt-get install chromium chromium-driver"
     options = webdriver.ChromeOptions()
     options.binary_location = need(shutil.which("chromium"), remedy)
@@ -53,6 +57,11 @@ class Browser:
 
     def see(self, selector, text, count=1):
         wait_until(lambda: self.text(selector).count(text) >= count, f"{text!r} in {selector}")
+
+    def press(self, key):
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.driver).send_keys(key).perform()
 
     def focused(self):
         return self.driver.switch_to.active_element

@@ -3,8 +3,8 @@
 import signal
 
 import pytest
+from browsing import ENTER, TAB
 from harness import Site, free_port, load, wait_until
-from selenium.webdriver import ActionChains, Keys
 
 HOSTILE = "<img src=x onerror=alert(1)> " + "long" * 40
 
@@ -43,7 +43,7 @@ def test_every_page_is_accessible_and_loads_nothing_from_elsewhere(browser, make
 def test_a_task_is_followed_and_steered_by_keyboard(browser, make_shop, start, gate):
     def tab_to(text):
         for _ in range(20):
-            ActionChains(browser.driver).send_keys(Keys.TAB).perform()
+            browser.press(TAB)
             if browser.focused().text == text:
                 return browser.focused()
         raise AssertionError(f"Tab never reaches {text}")
@@ -73,14 +73,14 @@ def test_a_task_is_followed_and_steered_by_keyboard(browser, make_shop, start, g
     assert not browser.text("#stale")
 
     # The form is from before the restart.
-    browser.focused().send_keys(Keys.ENTER)
+    browser.focused().send_keys(ENTER)
     browser.see("#heading .pill", "paused")
     browser.driver.refresh()
     assert (browser.text("#notice"), browser.text("#heading .pill")) == ("", "paused")
-    tab_to("Cancel…").send_keys(Keys.ENTER)
+    tab_to("Cancel…").send_keys(ENTER)
     browser.see("main", "those items run twice")
     assert shop.tasks.get(task_id).status == "paused"
-    tab_to("Cancel the task").send_keys(Keys.ENTER)
+    tab_to("Cancel the task").send_keys(ENTER)
     browser.see("#heading .pill", "cancelled")
 
 
@@ -102,7 +102,7 @@ def test_charts_move_and_survive_a_reload_and_a_search_keeps_its_text(browser, m
     for owner in ("shop", "other"):
         shop.tasks.submit("Count", owner=owner)
     browser.see("table", "Count #", 2)
-    browser.focused().send_keys("op", Keys.ENTER)
+    browser.focused().send_keys("op", ENTER)
     wait_until(lambda: "owner=shop" in browser.driver.current_url)
     browser.see("table", "Count #1")
     assert "Count #2" not in browser.text("table")
