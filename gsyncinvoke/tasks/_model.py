@@ -39,7 +39,9 @@ class TaskInfo:
     """A task or job at one moment. Times are in UTC.
 
     ``total`` is 0 until the items are listed. ``hosts`` has a host's name for each process that
-    is running the task now. ``result`` is what a job returned.
+    is running the task now. ``result`` is what a job returned. ``tries`` counts a job's tries that
+    have begun, or the times that a task has been started. ``progress`` is what a job last reported,
+    or a task's ended items and its total. ``traceback`` is that of the last error.
     """
 
     id: int
@@ -61,6 +63,10 @@ class TaskInfo:
     run_at: datetime | None = None
     hosts: list[str] = field(default_factory=list)
     result: Any = None
+    queue: str = "default"
+    tries: int = 0
+    progress: tuple[int, int] | None = None
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class ItemFailure:
     item: Any
     error: str
     in_doubt: bool
+    traceback: str = field(default="", compare=False)
 
 
 class TaskNotFound(Error, LookupError):

@@ -61,7 +61,9 @@ class TaskQueue:
                 "With SQLite, leave it out."
             )
         lease = min(lease, _LONGEST_LEASE)
-        self._config = QueueConfig(url, os.getcwd(), processes, lease, job_workers, schema)
+        self._config = QueueConfig(
+            url, os.getcwd(), processes, lease, {"default": job_workers}, schema
+        )
         self._registry = Registry(self._config, integrations)
         check = partial(integration.check_queue, self._registry.integrations, url)
         self._access = Access(self._config, check)
@@ -110,7 +112,7 @@ class TaskQueue:
         threads: int = Options.threads,
         rate: float | None = None,
         retries: int = Options.retries,
-        retry_delay: float = Options.retry_delay,
+        retry_delay: float = 1.0,
         pause_after: int | None = None,
         version: int = Options.version,
         spread: bool = False,
@@ -145,7 +147,7 @@ class TaskQueue:
         function: Any = _BARE,
         *,
         retries: int = Options.retries,
-        retry_delay: float = Options.retry_delay,
+        retry_delay: float = 1.0,
         rate: float | None = None,
         version: int = Options.version,
         item_timeout: float = Options.item_timeout,

@@ -121,7 +121,7 @@ def announce(connection: sa.Connection, key: str, config: QueueConfig, seconds: 
             host=os.uname().nodename,
             pid=os.getpid(),
             processes=config.processes,
-            job_workers=config.job_workers if has_jobs else 0,
+            job_workers=sum(config.job_workers.values()) if has_jobs else 0,
             started_at=Now(),
             alive_until=until,
             versions=json.dumps({name: each.version for name, each in config.options.items()}),

@@ -72,7 +72,7 @@ class JobRunner(Holder):
         """Run jobs until told to stop. `on_tick` is called at once if `parent` is readable."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._connection.close)
-            if not self._start_workers(stack, self._config.job_workers):
+            if not self._start_workers(stack, self._config.job_workers["default"]):
                 return
             listener = Listener(self._connection, Channel.JOBS)
             stack.callback(listener.close)
@@ -128,7 +128,7 @@ class JobRunner(Holder):
     def _step(self, listener: Listener) -> float:
         """Save outcomes and take jobs. Returns how long there is nothing more to do."""
         self._woken.clear()
-        if not (free := self._config.job_workers - len(self._running)):
+        if not (free := self._config.job_workers["default"] - len(self._running)):
             self._exchange(None)
             return math.inf
         # A name that gave no job would be found again, and would always come before the others.
@@ -168,7 +168,7 @@ class JobRunner(Holder):
             self._woken.set()
 
         descriptors, self._took_nothing = [parent], False
-        if len(self._running) < self._config.job_workers:
+        if len(self._running) < self._config.job_workers["default"]:
             descriptors += listener.descriptors()
             if (longest := listener.longest_wait()) < seconds:
                 seconds, self._scanned_at = longest, 0.0
