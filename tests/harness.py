@@ -239,11 +239,13 @@ class Sandbox:
         wait_until(site.answers)
         return process, site
 
-    def pools(self):
-        from gsyncinvoke._launcher.servers import find_pools, read_pools
+    def servers(self):
+        from gsyncinvoke._launcher.readings import read_servers
 
-        pools = [pool for temp in self.temp_dirs for pool in find_pools(str(temp))]
-        return [reading for _, reading in read_pools(pools)]
+        return [server for temp in self.temp_dirs for server in read_servers(str(temp))]
+
+    def pools(self):
+        return [pool.as_json() for server in self.servers() for pool in server.all_pools]
 
     def workers(self, state=None):
         workers = [worker for pool in self.pools() for worker in pool["workers"]]

@@ -8,9 +8,9 @@ from .._core.errors import Error
 from .._core.text import printable_lines
 from .._core.version import VERSION
 from .options import StrictGroup
-from .pools.run import run
-from .pools.scale import scale
-from .pools.status import status
+from .run import run
+from .scale import scale
+from .status import status
 from .tasks.commands import tasks
 from .web import web
 

@@ -1,6 +1,18 @@
-"""A rule for the options of every command."""
+"""What the commands' options have in common."""
 
 import click
+
+NO_POOL = (
+    "No pool is running for this user. Start gunicorn with -c python:gsyncinvoke.conf, or run "
+    "this as the server's user."
+)
+
+temp_dir_option = click.option(
+    "--temp-dir",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    help="Look only at servers whose temp_dir this is.",
+)
 
 
 class StrictGroup(click.Group):

@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 from functools import partial
+from typing import Any
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
@@ -23,6 +24,7 @@ from .template import Template
 # More at once would only slow each other towards start_timeout.
 _STARTS_AT_ONCE = 32
 _SHORTEST_POLL_INTERVAL = 0.05
+_LONGEST_SUMMARY = 500
 
 
 class Pool:
@@ -126,6 +128,21 @@ class Pool:
         failures = (self._template.failure, *(slot.failure for slot in self._slots))
         return next(filter(None, failures), None)
 
+    def describe(self) -> dict[str, Any]:
+        """For the manifest."""
+        failure = self.failure()
+        lost = [
+            index
+            for index, slot in enumerate(self._slots[: self._table.current_size()])
+            if not self._closed and (slot.is_lost or (failure and slot.is_empty))
+        ]
+        return {
+            "number": self.number,
+            "driver": self.settings.driver,
+            "lost": lost,
+            "start_error": _summarize(failure) if failure and lost else None,
+        }
+
     def renew(self, now: float) -> None:
         """Replace every worker, each after its call."""
         self._template.stop(now)
@@ -171,6 +188,13 @@ class Pool:
             log_file=host.log_file,
             watch=host.spec.watch,
         )
+
+
+def _summarize(failure: str) -> str:
+    """The line of a traceback that names the last exception, or else how the process ended."""
+    _, is_traceback, frames = failure.rpartition("Traceback (most recent call last):\n")
+    lines = frames.splitlines() if is_traceback else failure.splitlines()
+    return next((line for line in lines if not line.startswith(" ")), "")[:_LONGEST_SUMMARY]
 
 
 def first_call_limit(max_calls: int, index: int, workers: int) -> int:

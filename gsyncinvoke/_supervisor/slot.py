@@ -55,6 +55,8 @@ class Slot:
         self._is_first = True
         #: Why the last worker could not start.
         self.failure: str | None = None
+        #: The last worker did not leave as it was asked to, and the next is not ready.
+        self.is_lost = False
         self._forget_worker()
 
     def _forget_worker(self) -> None:
@@ -83,7 +85,8 @@ class Slot:
             if process.exit_code is not None:
                 self._record_exit(process, process.exit_code, now, quiet)
         if child.process is None:
-            self._is_first = self._is_first or not wanted
+            if not wanted:
+                self._is_first, self.is_lost, self.failure = True, False, None
             if not (wanted and may_start):
                 return math.inf
             if now >= child.not_before:
@@ -130,7 +133,7 @@ class Slot:
 
     def _note_ready(self, process: Child) -> None:
         if not self.is_ready and self._verdict is None and self._child.is_ready:
-            self.is_ready, self.failure = True, None
+            self.is_ready, self.is_lost, self.failure = True, False, None
             level = log.debug if self._config.factory else log.info
             level("%s started", self._config.label(process.pid))
 
@@ -218,6 +221,8 @@ class Slot:
         worked = "leaving" in messages or table.calls[index] > self._calls_at_start
         self._child.collect(now, started=started or dismissed, worked=worked or dismissed)
         label = self._config.label(process.pid)
+        if not dismissed:
+            self.is_lost = process.killed or not started or "leaving" not in messages
         if dismissed or (self.is_ready and process.killed):
             pass  # The kill has been logged, if it was worth it.
         elif not started:

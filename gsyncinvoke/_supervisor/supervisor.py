@@ -171,21 +171,19 @@ class Supervisor:
 
     def _publish(self) -> None:
         """Write the manifest, if it has changed."""
+        if self._plan is None:
+            return
         is_leaving = self._lifeline.retired or self._lifeline.stopping
         changing = {
             "state": "retired" if is_leaving else "starting" if self._booting else "serving",
             "services": [service.describe() for service in self._services],
+            "pools": {each.name: self._pools[each.name].describe() for each in self._plan.pools},
             "plan": self._plan,
         }
-        if self._plan is not None and changing != self._published:
-            pools = {
-                each.name: {"number": self._pools[each.name].number, "driver": each.driver}
-                for each in self._plan.pools
-            }
+        if changing != self._published:
             manifest = {
                 **changing,
                 "plan": asdict(self._plan),
-                "pools": pools,
                 "server_pid": self._host.spec.server_pid,
                 "server_id": self._host.spec.server_id,
                 "supervisor_pid": os.getpid(),

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from harness import freeze, lines, load, need, wait_for_death, wait_until
 
-from gsyncinvoke._launcher.servers import find_pools
+from gsyncinvoke._launcher.servers import find_generations
 
 EDITION = """
 import kit
@@ -187,7 +187,12 @@ def test_a_supervisor_is_replaced_on_a_full_disk(sandbox, small_disk, victims):
     wait_for_death(old)
     supervisor = psutil.Process(server.value("identity")["pid"]).ppid()
     (small_disk / "ballast").unlink()
-    wait_until(lambda: [each.supervisor_pid for each in find_pools(small_disk)] == [supervisor])
+    wait_until(
+        lambda: (
+            [each.manifest["supervisor_pid"] for each in find_generations(small_disk)]
+            == [supervisor]
+        )
+    )
     assert server.stop() == 0
     assert list(small_disk.iterdir()) == []
 

@@ -5,7 +5,10 @@ import signal
 import sys
 
 import pytest
-from harness import CLI, Site, free_port, freeze, load, on_a_terminal, wait_until
+from harness import CLI, Gate, Site, free_port, freeze, load, on_a_terminal, wait_until
+
+from gsyncinvoke import connect
+from gsyncinvoke._launcher.readings import read_own_servers
 
 
 def status(sandbox, *arguments):
@@ -123,3 +126,39 @@ def test_status_shows_a_dispatcher_that_has_no_pool(sandbox, make_shop):
         assert status(sandbox).returncode == 1
     finally:
         dispatcher.resume()
+
+
+def test_a_pool_that_has_lost_workers_says_so_until_they_are_back(serve, sandbox):
+    sync = serve(workers=3)
+    broken = sandbox.write("broken", "")
+    for worker in sync.worker_info()[1:]:
+        os.kill(worker.pid, signal.SIGKILL)
+    error = "RuntimeError: the database is down"
+    wait_until(
+        lambda: [(p["lost"], p["start_error"]) for p in sandbox.pools()] == [([1, 2], error)]
+    )
+    assert f"It has lost 2 of its 3 workers: {error}" in status(sandbox).stdout
+    broken.unlink()
+    wait_until(lambda: [(p["lost"], p["start_error"]) for p in sandbox.pools()] == [([], None)])
+
+
+def test_a_reload_shows_the_pools_that_start_and_those_that_still_work(sandbox, gate, background):
+    server = sandbox.gunicorn()
+    stuck = Gate(sandbox, "stuck")
+    call = background(server.value, "hold", stuck.path, "done")
+    (pid,) = stuck.wait_for()
+    sandbox.write("slow-start", "")
+    server.signal(signal.SIGHUP)
+    gate.wait_for(2)
+    (reading,) = sandbox.servers()
+    assert [(pool.live, pool.busy) for pool in reading.pools] == [(2, 1)]
+    assert [(pool.live, pool.lost) for pool in reading.starting] == [(0, [])]
+    assert (reading.retired, reading.problem()) == ([], None)
+    gate.open()
+    (old,) = wait_until(lambda: sandbox.servers()[0].retired)
+    assert [worker.pid for worker in old.workers if worker.state == "busy"] == [pid]
+    with connect(sandbox.temp):
+        (reading,) = read_own_servers()
+    assert [pool.busy for pool in reading.all_pools] == [1, 0]
+    stuck.open()
+    assert call.result() == "done"

@@ -5,13 +5,12 @@ import time
 
 import click
 
-from ..._core.settings import MAX_WORKERS
-from ..._core.text import printable
-from ..._launcher.servers import RunningPool, find_generations, find_pools
-from ..._protocol import slots
-from ..._protocol.table import State, Table
-from .status import temp_dir_option
-from .view import NO_POOL
+from .._core.settings import MAX_WORKERS
+from .._core.text import printable
+from .._launcher.readings import PoolReading, read_servers
+from .._protocol import slots
+from .._protocol.table import State, Table
+from .options import NO_POOL, temp_dir_option
 
 _LONGEST_WAIT = 60.0
 _POLL_INTERVAL = 0.05
@@ -28,7 +27,7 @@ def scale(name: str, workers: int, server_pid: int | None, temp_dir: str | None)
     A worker that is no longer wanted finishes its call first. A reload or a restart goes back to
     the number in the code. A pool with max_workers can still grow from N.
     """
-    pool = _choose(find_pools(temp_dir), name, server_pid)
+    pool = _choose(_find_pools(temp_dir), name, server_pid)
     table = Table(pool.table_path)
     before = table.size[0]
     slots.resize(table, workers)
@@ -55,14 +54,16 @@ def scale(name: str, workers: int, server_pid: int | None, temp_dir: str | None)
     click.echo(f"Pool {name!r} has gone from {before} to {workers} workers.")
 
 
-def _is_in_service(pool: RunningPool) -> bool:
-    return any(
-        each.state != "retired" and pool.table_path in [one.table_path for one in each.pools()]
-        for each in find_generations(os.path.dirname(os.path.dirname(pool.table_path)))
-    )
+def _find_pools(temp_dir: str | None) -> list[PoolReading]:
+    return [pool for server in read_servers(temp_dir) for pool in server.all_pools]
 
 
-def _choose(pools: list[RunningPool], name: str, server_pid: int | None) -> RunningPool:
+def _is_in_service(pool: PoolReading) -> bool:
+    pools = _find_pools(os.path.dirname(os.path.dirname(pool.table_path)))
+    return any(each.table_path == pool.table_path and each.state != "retired" for each in pools)
+
+
+def _choose(pools: list[PoolReading], name: str, server_pid: int | None) -> PoolReading:
     if not pools:
         raise click.ClickException(NO_POOL)
     servers = {
