@@ -1,13 +1,11 @@
-"""Finding the pools and task queues that importing the user's modules makes."""
+"""The definitions of pools and services, which are announced as the user's modules make them."""
 
+import contextlib
 import importlib
-import os
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from . import frameworks
 from .errors import ConfigError
 from .integration import Integration
 from .settings import Settings
@@ -44,49 +42,17 @@ def announce(definition: Definition) -> None:
         listener(definition)
 
 
-def discover(
-    modules: Iterable[str], on_found: Callable[[Definition], None] = lambda _: None
-) -> list[Definition]:
-    """Import `modules`, and the rest of the application if `frameworks` finds that it must."""
-    # Each with the name of the module that made it.
-    found: list[tuple[Definition, str | None]] = []
-    _listeners.extend((lambda each: found.append((each, _importing_module())), on_found))
+@contextlib.contextmanager
+def listening(listener: Callable[[Definition], None]) -> Iterator[None]:
+    _listeners.append(listener)
     try:
-        frameworks.before_import(modules := list(modules))
-        for module in modules:
-            try:
-                _import(module)
-                continue
-            except Exception as error:
-                if not frameworks.needs_django(error):
-                    raise
-            # A module that failed will run again, and make its pools again.
-            found[:] = [each for each in found if each[1] in sys.modules]
-            frameworks.set_up_django()
-            _import(module)
-        frameworks.import_rest(has_found=bool(found))
+        yield
     finally:
-        del _listeners[-2:]
-    return [definition for definition, _ in found]
+        _listeners.remove(listener)
 
 
-def _importing_module() -> str | None:
-    frame = sys._getframe()
-    while frame.f_code.co_name != "<module>" and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__")
-
-
-def _import(module: str) -> None:
-    try:
-        __import__(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise ConfigError(
-            f"There is no module {module!r} in {os.getcwd()} or on Python's path. Name it as for "
-            "import, without '.py', and start in the directory that holds it."
-        ) from None
+def discover(*args: Any) -> list[Definition]:
+    return list(resolve("gsyncinvoke._integrations.frameworks:discover")(*args))
 
 
 def resolve(entry: str) -> Any:

@@ -5,20 +5,7 @@ import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import FrozenInstanceError
-from importlib.util import find_spec
 from typing import Any
-
-from .errors import ConfigError
-
-# For each name: the module that must be installed, and the package that brings it.
-_LIBRARIES = {
-    "flask": ("flask", "Flask"),
-    "django": ("django", "Django"),
-    "sqlalchemy": ("sqlalchemy", "SQLAlchemy"),
-    "opentelemetry": ("opentelemetry.trace", "opentelemetry-api"),
-    "sentry": ("sentry_sdk", "sentry-sdk"),
-    "structlog": ("structlog", "structlog"),
-}
 
 # A carried variable is known to every process by its pool's name and its place in the list.
 _places: dict[ContextVar[Any], tuple[str, int]] = {}
@@ -41,7 +28,9 @@ class Integration:
 
 
 class LibraryIntegration(Integration):
-    """The integration with a named library. Its module in `_integrations` has one, as `create`."""
+    """An integration of ours, which ``integrations=[...]`` names by its library."""
+
+    library: str
 
     def prepare(self, *, inline: bool) -> None:
         """Runs where the calls will run, before each driver or task is built."""
@@ -57,7 +46,7 @@ class LibraryIntegration(Integration):
         """Raises ConfigError if this is a test run, and the queue at `url` may be the real one."""
 
 
-class _Variable(Integration):
+class CarriedVariable(Integration):
     """Carries one ContextVar."""
 
     def __init__(self, variable: ContextVar[Any]) -> None:
@@ -78,34 +67,8 @@ class _Variable(Integration):
 Entry = str | ContextVar[Any] | Integration
 
 
-def load(entries: Iterable[Entry]) -> tuple[Integration, ...]:
-    """Check what a user passed as ``integrations=``."""
-    if isinstance(entries, (str, set, frozenset)) or not isinstance(entries, Iterable):
-        raise ConfigError(f"integrations is {entries!r}. Pass a list, such as ['flask'].")
-    unique: list[Entry] = []
-    for entry in entries:
-        if (entry := entry.strip().lower() if isinstance(entry, str) else entry) not in unique:
-            unique.append(entry)
-    return tuple(map(_load_one, unique))
-
-
-def _load_one(entry: object) -> Integration:
-    if isinstance(entry, Integration):
-        return entry
-    if isinstance(entry, ContextVar):
-        return _Variable(entry)
-    if not isinstance(entry, str) or entry not in _LIBRARIES:
-        raise ConfigError(
-            f"integrations has {entry!r}. Pass a ContextVar, an instance of a subclass of "
-            f"gsyncinvoke.Integration, or one of {', '.join(map(repr, _LIBRARIES))}."
-        )
-    module, package = _LIBRARIES[entry]
-    if not (find_spec(module.partition(".")[0]) and find_spec(module)):
-        raise ConfigError(
-            f"integrations has {entry!r}, which is not installed. Run: pip install {package}"
-        )
-    created: Integration = importlib.import_module(f"gsyncinvoke._integrations.{entry}").create()
-    return created
+def load(entries: Iterable[Entry]) -> Any:
+    return importlib.import_module("gsyncinvoke._integrations").load_integrations(entries)
 
 
 def prepare(integrations: Sequence[Integration], *, inline: bool = False) -> None:
@@ -141,7 +104,7 @@ def combine(integrations: Sequence[Integration], carried: list[tuple[Any, ...]])
 
 def register_variables(pool: str, integrations: Sequence[Integration]) -> None:
     for index, each in enumerate(integrations):
-        if isinstance(each, _Variable):
+        if isinstance(each, CarriedVariable):
             _places[each.variable] = pool, index
             _variables[pool, index] = each.variable
 
@@ -158,7 +121,7 @@ def _carried_variable(pool: str, index: int) -> ContextVar[Any]:
 
 
 def carried_variables(integrations: Sequence[Integration]) -> set[ContextVar[Any]]:
-    return {each.variable for each in integrations if isinstance(each, _Variable)}
+    return {each.variable for each in integrations if isinstance(each, CarriedVariable)}
 
 
 class Surroundings:

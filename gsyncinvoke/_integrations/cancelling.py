@@ -4,9 +4,9 @@ A connection is watched for as long as the call uses it, and not only during `ex
 commit or a fetch can block too. A cancel that reaches an idle connection does nothing.
 """
 
+import _socket
 import contextlib
 import gc
-import socket
 import struct
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -76,10 +76,11 @@ def _find_cancel(connection: Any, connect: Connect) -> Callable[[], object] | No
     if hasattr(connection, "_backend_key_data"):  # pg8000
         return lambda: _send_cancel_request(connection._usock, connection._backend_key_data)
     # The id is read now: these connections are not safe to touch from another thread.
-    if hasattr(connection, "thread_id"):  # mysqlclient and PyMySQL
-        number = connection.thread_id()
-    elif (number := getattr(connection, "connection_id", None)) is None:  # MySQL Connector
+    # It is a method in mysqlclient and PyMySQL, and a number in MariaDB's and MySQL's connectors.
+    number = getattr(connection, "thread_id", None) or getattr(connection, "connection_id", None)
+    if number is None:
         return None
+    number = number() if callable(number) else number
     return lambda: _kill_query(connect, number)
 
 
@@ -88,8 +89,9 @@ def _kill_query(connect: Connect, number: int) -> None:
         cursor.execute(f"KILL QUERY {number:d}")
 
 
-def _send_cancel_request(original: socket.socket, key: bytes) -> None:
-    with socket.socket(original.family) as second:
+def _send_cancel_request(original: _socket.socket, key: bytes) -> None:
+    # Not `socket`, which gevent may have patched.
+    with contextlib.closing(_socket.socket(original.family)) as second:
         second.settimeout(_CANCEL_TIMEOUT)
         second.connect(original.getpeername())
         second.sendall(_CANCEL_REQUEST + key)

@@ -3,23 +3,30 @@
 import contextlib
 from collections.abc import Iterator
 from datetime import tzinfo
-from typing import Any
+from typing import Any, NamedTuple
 
 from django import db
-from django.conf import settings
+from django.conf import ENVIRONMENT_VARIABLE, settings
 from django.core.cache import caches
 from django.db.backends.signals import connection_created
 from django.utils import timezone, translation
 
-from .._core import frameworks
 from .._core.errors import ConfigError
 from .._core.integration import LibraryIntegration
-from . import django_project, django_tests, queues
+from . import application, django_project, django_tests
 from .cancelling import Watcher, is_past_deadline
 
-# The language, the time zone, where the caller's default database is, and in a test run the names
-# of all its databases.
-Carried = tuple[str | None, tzinfo, list[str] | None, dict[str, str] | None]
+
+class _Caller(NamedTuple):
+    """What workers compare with their own, for a caller that gunicorn has not set up."""
+
+    settings_module: str | None  # only under `gsyncinvoke run`
+    database: list[str] | None
+    test_databases: dict[str, str] | None
+
+
+# The language and the time zone.
+Carried = tuple[str | None, tzinfo, _Caller | None]
 
 _watcher = Watcher()
 
@@ -33,7 +40,7 @@ class DjangoIntegration(LibraryIntegration):
         self._is_inline = inline
         django_project.set_up()
         if not inline:
-            django_tests.keep_mail_in_memory()
+            django_tests.prepare_worker()
             connection_created.connect(_on_connected)
             # They live in the context. Made here, they last from call to call.
             caches.all()
@@ -41,23 +48,20 @@ class DjangoIntegration(LibraryIntegration):
     def capture(self) -> Carried | None:
         if not settings.configured:
             return None
-        place = None if frameworks.is_web_worker() else _locate_database()
-        names = django_tests.database_names()
-        return translation.get_language(), timezone.get_current_timezone(), place, names
+        return translation.get_language(), timezone.get_current_timezone(), _describe_caller()
 
     def combine(self, values: list[Carried | None]) -> Carried | None:
         """No caller's language or time zone, but their databases are checked all the same."""
-        checked = [each[2:] for each in values if each and any(each[2:])]
-        place, names = checked[0] if checked else (None, None)
-        return settings.LANGUAGE_CODE, timezone.get_default_timezone(), place, names
+        caller = next((each[2] for each in values if each and each[2]), None)
+        return settings.LANGUAGE_CODE, timezone.get_default_timezone(), caller
 
     @contextlib.contextmanager
     def around(self, value: Carried | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if value is not None:
-                language, zone, place, names = value
-                if not self._is_inline:
-                    _check_databases(place, names)
+                language, zone, caller = value
+                if caller is not None and not self._is_inline:
+                    _check_caller(caller)
                 stack.enter_context(translation.override(language))
                 stack.enter_context(timezone.override(zone))
             # Under `inline` the connections are the test's, and TestCase's transaction is on them.
@@ -67,10 +71,18 @@ class DjangoIntegration(LibraryIntegration):
 
     def check_queue(self, url: str) -> None:
         if django_tests.is_test_run():
-            queues.check_is_for_tests(url)
+            application.check_queue_is_for_tests(url)
 
 
 create = DjangoIntegration
+
+
+def _describe_caller() -> _Caller | None:
+    names = django_tests.database_names()
+    if names is None and application.is_web_worker():
+        return None
+    module = settings.SETTINGS_MODULE if application.is_under_run() else None
+    return _Caller(module, _locate_database(), names)
 
 
 def _locate_database() -> list[str] | None:
@@ -79,14 +91,20 @@ def _locate_database() -> list[str] | None:
     return place if any(place) else None
 
 
-def _check_databases(place: list[str] | None, names: dict[str, str] | None) -> None:
-    if names is not None:
-        django_tests.check_worker(names)
-    elif place is not None and place != (ours := _locate_database()):
+def _check_caller(caller: _Caller) -> None:
+    if caller.test_databases is not None:
+        django_tests.check_worker(caller.test_databases)
+    elif caller.settings_module not in (None, module := settings.SETTINGS_MODULE):
         raise ConfigError(
-            f"The caller's database is {place} and the workers' is {ours} (name, host, port), so "
-            "the call was refused. Give both the same settings and environment variables. Workers "
-            "do not run manage.py, so load a .env file in the settings."
+            f"The caller's settings are {caller.settings_module} and the workers' are {module}, so "
+            f"the call was refused. Set {ENVIRONMENT_VARIABLE}={caller.settings_module} for "
+            "`gsyncinvoke run` itself."
+        )
+    elif caller.database not in (None, database := _locate_database()):
+        raise ConfigError(
+            f"The caller's database is {caller.database} and the workers' is {database} (name, "
+            "host, port), so the call was refused. Give both the same settings and environment "
+            "variables. Workers do not run manage.py, so load a .env file in the settings."
         )
 
 
@@ -120,7 +138,9 @@ def _tidy_connections(error: BaseException | None) -> None:
             wrapper.in_atomic_block = wrapper.closed_in_transaction = False
             wrapper.close()
         wrapper.close_if_unusable_or_obsolete()
-        if has_failed and not is_cut_short and (pool := getattr(wrapper, "pool", None)):
+        pool = getattr(wrapper, "pool", None) if has_failed and not is_cut_short else None
+        # Django opens a pool at its first query.
+        if pool is not None and not pool.closed:
             pool.check()
 
 

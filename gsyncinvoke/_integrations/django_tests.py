@@ -5,11 +5,12 @@ import json
 import os
 from typing import Any
 
+from django.conf import settings
 from django.db import connections
 from django.db.utils import ConnectionHandler
 
 from .._core.errors import ConfigError
-from .._core.frameworks import DJANGO_TEST_VARIABLE, is_django_testing
+from .application import DJANGO_TEST_VARIABLE, is_django_testing
 
 _INLINE = "or run the calls in the test's own process with gsyncinvoke.testing.inline(sync)."
 
@@ -27,14 +28,13 @@ def database_names() -> dict[str, str] | None:
 
 
 def environment() -> dict[str, str]:
-    names = database_names()
-    return {} if names is None else {DJANGO_TEST_VARIABLE: json.dumps(names)}
+    return {DJANGO_TEST_VARIABLE: json.dumps({"names": database_names(), "debug": settings.DEBUG})}
 
 
 @functools.cache
 def redirect() -> None:
     """In a worker, before any of the user's code: use the databases that the variable names."""
-    names = json.loads(os.environ[DJANGO_TEST_VARIABLE])
+    names = json.loads(os.environ[DJANGO_TEST_VARIABLE])["names"]
     create = ConnectionHandler.create_connection
     refusals: dict[str, str | None] = {}
 
@@ -55,12 +55,12 @@ def redirect() -> None:
     ConnectionHandler.create_connection = create_connection
 
 
-def keep_mail_in_memory() -> None:
-    """In a worker of a test run, as Django's runner does in its own process."""
+def prepare_worker() -> None:
+    """In a test run, keep mail in memory and set DEBUG, as Django's runner did for the tests."""
     if DJANGO_TEST_VARIABLE in os.environ and not is_django_testing():
         from django.test.utils import setup_test_environment
 
-        setup_test_environment()
+        setup_test_environment(debug=json.loads(os.environ[DJANGO_TEST_VARIABLE])["debug"])
 
 
 def check_worker(names: dict[str, str]) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from flask import Flask
 
-from .._core import context, frameworks
+from .._core import context
 from .._core.errors import ConfigError
 from .._core.integration import LibraryIntegration
-from . import flask_app, flask_tests, queues
+from . import application, flask_app, flask_tests
 
 # The caller's application: its id, and the checksum of its databases if those must be compared.
 Carried = tuple[int, int | None]
@@ -24,7 +24,7 @@ class FlaskIntegration(LibraryIntegration):
         self._app: Flask | None = None
         # An application cannot be pickled, so under `inline` its id travels.
         self._callers: weakref.WeakValueDictionary[int, Flask] = weakref.WeakValueDictionary()
-        if frameworks.has_served:
+        if application.has_served:
             flask_tests.notice_tests()
 
     def prepare(self, *, inline: bool) -> None:
@@ -46,7 +46,7 @@ class FlaskIntegration(LibraryIntegration):
             return None
         if self._is_inline:
             self._callers[id(app)] = app
-        is_trusted = frameworks.is_web_worker() and not app.testing
+        is_trusted = application.is_web_worker() and not app.testing
         return id(app), None if is_trusted else flask_tests.checksum(app)
 
     def combine(self, values: list[Carried | None]) -> Carried | None:
@@ -83,8 +83,8 @@ class FlaskIntegration(LibraryIntegration):
 
     def check_queue(self, url: str) -> None:
         if flask_tests.is_test_run():
-            queues.check_is_for_tests(url)
-            if frameworks.runs_unchecked_tasks and context.bindings():
+            application.check_queue_is_for_tests(url)
+            if application.runs_unchecked_tasks and context.bindings():
                 raise ConfigError(
                     "serving() began before the test's Flask application existed, so tasks might "
                     "run against the real database. Build the application first, or name it: "

@@ -9,8 +9,9 @@ from typing import Any
 from flask import Flask, cli, current_app, has_app_context
 from flask.helpers import get_load_dotenv
 
-from .._core import context, frameworks
+from .._core import context
 from .._core.errors import ConfigError
+from . import application
 
 _DEEPEST_MIDDLEWARE = 20
 
@@ -51,7 +52,7 @@ def load() -> Flask | None:
 def _find() -> Flask | None:
     """gunicorn's, or the one that `flask run` would find, or one in the modules that are served."""
     if context.application is not None:
-        return _unwrap(frameworks.load_application())
+        return _unwrap(application.load())
     if get_load_dotenv():
         cli.load_dotenv()
     path = os.environ.get("FLASK_APP")
@@ -60,7 +61,7 @@ def _find() -> Flask | None:
             return cli.ScriptInfo(path, set_debug_flag=False).load_app()
         except cli.NoAppException as error:
             raise ConfigError(f"Cannot load the Flask application: {error.message}") from None
-    for module in frameworks.named_modules:
+    for module in application.named_modules:
         try:
             return cli.find_best_app(sys.modules[module])
         except cli.NoAppException:
@@ -68,12 +69,12 @@ def _find() -> Flask | None:
     return None
 
 
-def _unwrap(application: Any) -> Flask:
+def _unwrap(served: Any) -> Flask:
     """Middleware usually keeps what it wraps as `app`."""
     for _ in range(_DEEPEST_MIDDLEWARE):
-        if isinstance(application, Flask):
-            return application
-        application = getattr(application, "app", None) or getattr(application, "__self__", None)
+        if isinstance(served, Flask):
+            return served
+        served = getattr(served, "app", None) or getattr(served, "__self__", None)
     if (app := only_one()) is None:
         raise ConfigError(
             f"integrations has 'flask', but {context.application} is not a Flask application. "

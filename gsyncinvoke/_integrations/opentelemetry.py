@@ -8,7 +8,7 @@ from opentelemetry import context, propagate, trace
 
 from .._core.integration import LibraryIntegration
 from .._core.version import VERSION
-from . import spans
+from .tracing import describe_span
 
 Headers = dict[str, str]
 
@@ -29,7 +29,7 @@ class OpenTelemetryIntegration(LibraryIntegration):
 
     @contextlib.contextmanager
     def around(self, value: Headers | list[Headers] | None) -> Iterator[None]:
-        name, attributes, waited = spans.describe(is_task=value is None)
+        name, attributes, waited = describe_span(is_task=value is None)
         parent, started = _extract(value if isinstance(value, dict) else {}), time.time_ns()
         links = _link(value) if isinstance(value, list) else None
         kind = trace.SpanKind.CONSUMER if value is None else trace.SpanKind.SERVER

@@ -7,8 +7,7 @@ from typing import Any
 import sentry_sdk
 
 from .._core.integration import LibraryIntegration
-from . import spans
-from .values import portable
+from .tracing import describe_span, portable
 
 # The trace's headers, the tags and the user.
 Carried = tuple[dict[str, str], dict[str, Any], dict[str, Any] | None]
@@ -38,7 +37,7 @@ class SentryIntegration(LibraryIntegration):
             scope.set_tags(tags)
             if user is not None:
                 scope.set_user(user)
-            name, attributes, _ = spans.describe(is_task=value is None)
+            name, attributes, _ = describe_span(is_task=value is None)
             with _start_span(headers, name, attributes):
                 try:
                     yield
@@ -54,10 +53,13 @@ create = SentryIntegration
 
 def _start_span(headers: dict[str, str], name: str, attributes: dict[str, Any]) -> Any:
     sdk: Any = sentry_sdk
-    if not hasattr(sdk, "start_transaction"):
-        sdk.continue_trace(headers)
-        return sdk.start_span(name=name, attributes={**attributes, "sentry.op": _OPERATION})
-    # Before version 3.
+    options = sdk.get_client().options
+    experiments = options.get("_experiments") or {}
+    mode = options.get("trace_lifecycle") or experiments.get("trace_lifecycle")
+    # Version 2 can stream spans in place of transactions, and version 3 always does.
+    if hasattr(sdk, "traces") and (mode == "stream" or not hasattr(sdk, "start_transaction")):
+        sdk.traces.continue_trace(headers)
+        return sdk.traces.start_span(name, {**attributes, "sentry.op": _OPERATION})
     transaction = sdk.start_transaction(sdk.continue_trace(headers, _OPERATION, name, "task"))
     for key, value in attributes.items():
         transaction.set_data(key, value)

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Connection, Engine, Pool, event
+from sqlalchemy import event
+from sqlalchemy.engine import Connection, Engine
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
+from sqlalchemy.pool import Pool
 
 from .._core.integration import LibraryIntegration
 from .cancelling import Watcher, is_past_deadline
@@ -68,7 +70,8 @@ def _roll_back() -> None:
     for each in begun:
         # If this fails, the connection is broken, and can commit nothing.
         with contextlib.suppress(SQLAlchemyError):
-            each.rollback()
+            if (transaction := each.get_transaction()) is not None:
+                transaction.rollback()
 
 
 def _watch(proxy: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from structlog.contextvars import bind_contextvars, get_contextvars
 
 from .._core.integration import LibraryIntegration
-from .values import portable
+from .tracing import portable
 
 
 class StructlogIntegration(LibraryIntegration):
