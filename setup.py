@@ -68,6 +68,7 @@ setup(
             "sentry-sdk",
             "Sphinx",
             "structlog",
+            "tqdm",
             "types-gevent",
             "types-psutil",
             "uvicorn-worker",

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from .._core import context, frameworks
+from .._core import context
 from .._core.discovery import check_modules
+from .._integrations import frameworks
 from .._supervisor.spec import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])

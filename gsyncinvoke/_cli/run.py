@@ -11,7 +11,7 @@ from time import monotonic
 import click
 
 from .._core.context import RUNTIME_VARIABLE
-from .._core.frameworks import environment_of_command
+from .._integrations.frameworks import environment_of_command
 from .._launcher.serving import serve
 from .application import app_option, make_spec
 

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from .._core import context, frameworks
+from .._core import context
 from .._core.discovery import check_modules
 from .._core.errors import ConfigError
+from .._integrations import frameworks
 
 if TYPE_CHECKING:
     from .._supervisor.spec import Spec

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from .._core.errors import Error
+from .._core.own_code import PACKAGE as PACKAGE
 from . import native
 from .control_socket import ControlSocket
 
@@ -24,10 +25,9 @@ DUMP_SIGNAL = signal.SIGUSR2
 SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _LONGEST_FAILED_EXIT = 1.0
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-# In a template's fork: the template's objects, which are hidden from the collector.
-preloaded_objects: list[Any] = []
+# In a template's fork: the template's files, which are hidden from the collector.
+preloaded_files: list[Any] | None = None
 
 
 def set_title(title: str) -> None:
@@ -124,7 +124,7 @@ def _exit_as_python_does() -> None:
     """
     import ctypes
 
-    if not preloaded_objects:
+    if preloaded_files is None:
         ctypes.pythonapi.Py_Exit(0)
     # A template's fork must not finalize what it shares with the others. And the destructors of C
     # libraries would crash or hang on the template's threads, which it does not have.
@@ -161,15 +161,13 @@ def exit_now(code: int = 0) -> NoReturn:
     os._exit(code)
 
 
-def all_objects() -> list[Any]:
-    """What the collector tracks of the user's objects, including those from a template."""
-    return gc.get_objects() + preloaded_objects
+def find_files() -> list[Any]:
+    return [each for each in gc.get_objects() if type(each) in _BUFFERED]
 
 
 def flush_files() -> None:
     """Python's own exit loses the buffer of a file that a reference cycle holds."""
-    files = [each for each in all_objects() if type(each) in _BUFFERED]
-    for file in (*files, sys.stdout, sys.stderr):
+    for file in (*find_files(), *(preloaded_files or ()), sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             # Flushing a reader would wait for a thread that is blocked in it.
             if file.writable():

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from select import POLLIN
 from typing import NamedTuple
 
+from .._core.own_code import PACKAGE
 from .._core.text import describe_exit
 from . import child_main, native, process_tree
 from .control_socket import ControlSocket, Inbox
@@ -89,7 +90,7 @@ class Child:
     def crash_output(self) -> str:
         """Its traceback or faulthandler's trace, for the end of a log record."""
         lines = self.inbox.take_trace().splitlines()
-        ours = (f'File "{child_main.PACKAGE}', _FIRST_FRAME)
+        ours = (f'File "{PACKAGE}', _FIRST_FRAME)
         trace = "\n".join(line for line in lines if not line.strip().startswith(ours))
         return "".join(f"\n{part}" for part in (self.inbox.messages.get("failed"), trace) if part)
 

@@ -9,6 +9,8 @@ import os
 import sys
 from typing import Any
 
+from .._core.own_code import is_installed
+
 # No trace holds this byte, and JSON escapes it.
 _MARK = b"\0"
 _LONGEST_TRACE = 2**16
@@ -33,10 +35,6 @@ class ControlSocket:
             *(getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]),
         ]
         self.send("files", [f for f in files if isinstance(f, str) and not is_installed(f)])
-
-
-def is_installed(path: str) -> bool:
-    return path.startswith((os.path.dirname(os.__file__), f"{sys.prefix}/lib"))
 
 
 class Inbox:

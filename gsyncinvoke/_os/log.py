@@ -6,11 +6,13 @@ import os
 import stat
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from select import PIPE_BUF, POLLOUT
 from time import monotonic
 from typing import Any
 
+from .._core import own_code
 from .._core.text import printable_lines
 from . import native
 from .log_format import JsonFormatter
@@ -46,9 +48,11 @@ class LogFile(logging.Handler):
     gunicorn tells only its own workers of a rotation, so this handler watches the path.
     """
 
-    def __init__(self, target: LogTarget) -> None:
+    def __init__(self, target: LogTarget, modules: Sequence[str] = ()) -> None:
+        """`modules` are those of the application."""
         super().__init__()
         self.target = target
+        self._modules = modules
         self.fd = os.dup(target.stream)
         self._identity = (0, 0)
         self._dropped = 0
@@ -107,8 +111,27 @@ class LogFile(logging.Handler):
         root = logging.getLogger()
         if not root.handlers:
             root.addHandler(self)
-            if root.level == logging.WARNING:
-                root.setLevel(self.target.level)
+            self._enable_own_records(root)
+
+    def _enable_own_records(self, root: logging.Logger) -> None:
+        """The application logs at the server's level, unless it sets a level itself.
+
+        Lowering the root's level would do so for libraries too, and they log URLs with their
+        secrets. No logger's level can stand for "the application's": it may use any name.
+        """
+        is_enabled_for, lowest = logging.Logger.isEnabledFor, self.target.level
+        roots = own_code.find_roots(self._modules)
+
+        def is_enabled(logger: logging.Logger, level: int) -> bool:
+            return is_enabled_for(logger, level) or (
+                lowest <= level < logging.WARNING
+                and level > logger.manager.disable
+                and self in root.handlers
+                and _has_default_level(logger)
+                and own_code.is_own(_find_source(logger), roots)
+            )
+
+        logging.Logger.isEnabledFor = is_enabled  # type: ignore[method-assign, assignment]
 
     def _notice(self, text: str) -> str:
         return self.format(logging.LogRecord(log.name, logging.WARNING, "", 0, text, (), None))
@@ -135,6 +158,24 @@ class LogFile(logging.Handler):
         with contextlib.suppress(OSError), open(self.target.drop_counts, "r+b", 0) as file:
             count = int.from_bytes(os.pread(file.fileno(), _COUNTER_BYTES, at), sys.byteorder)
             os.pwrite(file.fileno(), (count + 1).to_bytes(_COUNTER_BYTES, sys.byteorder), at)
+
+
+def _has_default_level(logger: logging.Logger) -> bool:
+    while logger.parent is not None and not (logger.level or logger.disabled):
+        logger = logger.parent
+    return logger.parent is None and logger.level == logging.WARNING
+
+
+def _find_source(logger: logging.Logger) -> str:
+    """The file of the package that the logger is named after, or else the file that logs."""
+    package = logger.name.partition(".")[0]
+    path = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    if isinstance(path, str) and package not in sys.stdlib_module_names:
+        return path
+    frame = sys._getframe(2)
+    while frame.f_globals is vars(logging) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_filename
 
 
 def create_drop_counts(path: str) -> None:

@@ -13,6 +13,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -58,11 +59,22 @@ def request_fork(
         return int(pid)
 
 
-def rehearse_fork() -> None:
-    """Some libraries, such as NumPy's OpenBLAS, stop their threads when the process forks."""
+def find_restarted_threads() -> list[str]:
+    """The names of the threads in a fork of this process, which libraries have started again.
+
+    Others, such as NumPy's OpenBLAS, stop their threads in this process when it first forks.
+    """
+    ours, theirs = os.pipe()
     if (pid := _fork()) == 0:
-        os._exit(0)
+        try:
+            os.write(theirs, "\0".join(each.name for each in threading.enumerate()).encode())
+        finally:
+            os._exit(0)
+    native.close(theirs)
+    names = os.read(ours, 2**16).decode()
+    native.close(ours)
     native.waitpid(pid, 0)
+    return names.split("\0")
 
 
 def serve_forks(
@@ -72,7 +84,7 @@ def serve_forks(
 
     In each such process, the descriptors in `connections` act as if their peer had closed them.
     """
-    inheritance = _Inheritance(control, connections)
+    preloaded = _Preloaded(control, connections)
     control.send("ready")
     while True:
         # A copy of the descriptor, so that no child inherits a socket object.
@@ -87,10 +99,10 @@ def serve_forks(
             return
         title, argument = json.loads(request)
         fds = array.array("i", passed[0][2]).tolist()
-        _fork_twice(title, partial(main, argument), fds, inheritance)
+        _fork_twice(title, partial(main, argument), fds, preloaded)
 
 
-class _Inheritance:
+class _Preloaded:
     """What the template has loaded, which its children must use but not dispose of."""
 
     def __init__(self, control: ControlSocket, connections: list[int]) -> None:
@@ -100,13 +112,15 @@ class _Inheritance:
         child_main.flush_files()
         self._own_fds = (control.fd, control.parent_death_pipe)
         self._handlers = {each: signal.getsignal(each) for each in child_main.SERVICE_SIGNALS}
+        self._files = child_main.find_files()
+        # Held, so that no child finalizes one of them by dropping its last reference.
         self._objects = gc.get_objects()
         self._finalizers = [each for each in self._objects if type(each) is weakref.finalize]
         # A collection writes to every object that it visits, and so would copy their pages.
         gc.freeze()
 
     def prepare_child(self) -> None:
-        child_main.preloaded_objects = self._objects
+        child_main.preloaded_files = self._files
         for fd in self._own_fds:
             native.close(fd)
         # Not simply closed, because the user's objects would then use another file's number.
@@ -128,7 +142,7 @@ class _Inheritance:
 
 
 def _fork_twice(
-    title: str, main: Callable[[ControlSocket], None], fds: list[int], inheritance: _Inheritance
+    title: str, main: Callable[[ControlSocket], None], fds: list[int], preloaded: _Preloaded
 ) -> None:
     control, parent_death_pipe, answer = fds
     with child_main.signals_blocked(), contextlib.suppress(OSError):
@@ -138,7 +152,7 @@ def _fork_twice(
                     os.write(answer, b"%d" % os.getpid())
                     native.close(answer)
                     ends = ControlSocket(control, parent_death_pipe)
-                    child_main.run_child(title, main, ends, inheritance.prepare_child)
+                    child_main.run_child(title, main, ends, preloaded.prepare_child)
             finally:
                 os._exit(0)
         native.waitpid(middle, 0)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from .._os.control_socket import is_installed
+from .._core.own_code import is_own
 from .runtime import Runtime
 
 #: A web worker reports at least this often, unless a C call holds the GIL.
@@ -19,7 +19,6 @@ REPORT_INTERVAL = 0.25
 #: Makes a web worker write its stack to the pipe, with or without the GIL. By default a process
 #: ignores this signal, so it harms no other that has the pid by then.
 STACK_SIGNAL = signal.SIGURG
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 #: A file, a line number and a function.
 Place = tuple[str, int, str]
@@ -61,14 +60,8 @@ def is_importing(stack: Sequence[Place]) -> bool:
 
 
 def find_own_line(stack: Sequence[Place], roots: Sequence[str]) -> Place | None:
-    """The innermost line of the application. Code under `roots` counts even if it is installed."""
-    for place in stack:
-        file = place[0]
-        is_library = is_installed(file) or file.startswith(_PACKAGE)
-        # A compiled template has its file's name, but not its line numbers.
-        if file.endswith(".py") and (file.startswith(tuple(roots)) or not is_library):
-            return place
-    return None
+    """The innermost. A compiled template has its file's name, but not its line numbers."""
+    return next((at for at in stack if at[0].endswith(".py") and is_own(at[0], roots)), None)
 
 
 def read_lines(runtime: Runtime) -> list[BlockingLine]:

@@ -1,8 +1,10 @@
-"""Finding what an import has left behind that does not survive a fork."""
+"""What an import leaves behind that does not survive a fork: closing it, or naming it."""
 
 import _socket
 import contextlib
+import gc
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,22 +12,26 @@ from typing import Any
 
 import psutil
 
-from .._os.control_socket import is_installed
+from .._core import own_code
+from .._os.template_main import find_restarted_threads
 
 _GENERATORS = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
+# These start their thread again when a fork needs it, or work as well without it.
+_HARMLESS_THREADS = ("tqdm.", "sentry_sdk.")
 
 
-def find(modules: list[str], our_fds: set[int]) -> Iterator[str]:
-    """A phrase for each. Call it after a fork, which makes some libraries stop their threads."""
+def prepare_for_forks(modules: list[str], our_fds: set[int]) -> Iterator[str]:
+    """Close what the workers can open again, and yield a phrase for each hazard that is left."""
+    # A thread that has just been joined may still be seen in the kernel's list.
+    python_threads = {os.getpid(), *(each.native_id for each in threading.enumerate())}
+    _close_database_pools()
+    yield from _find_threads(python_threads)
     process = psutil.Process()
-    python_threads = [each for each in threading.enumerate() if each.ident != threading.get_ident()]
-    for thread in python_threads:
-        yield f"the thread {thread.name!r}, which will not run in the workers"
-    if (native := process.num_threads() - 1 - len(python_threads)) > 0:
-        yield (
-            f"{native} native thread(s), which will not run in the workers (ONNX Runtime and "
-            "PyTorch start some, unless they are set to one thread)"
-        )
+    if signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield "an alarm, which will not ring in the workers"
+    for loop in _find_instances("asyncio", "AbstractEventLoop"):
+        if not loop.is_closed():
+            yield "an asyncio event loop, on which the workers will take each other's events"
     names = {}
     for name, value in _application_globals(modules):
         kind = type(value)
@@ -43,6 +49,44 @@ def find(modules: list[str], our_fds: set[int]) -> Iterator[str]:
     for child in process.children():
         with contextlib.suppress(psutil.Error):
             yield f"the process {child.name()!r} (pid {child.pid}), which all workers will share"
+
+
+def _close_database_pools() -> None:
+    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
+        for wrapper in db.connections.all(initialized_only=True):
+            wrapper.close()
+            if hasattr(wrapper, "close_pool"):
+                wrapper.close_pool()
+    for engine in _find_instances("sqlalchemy.engine", "Engine"):
+        # The other kinds of pool hold SQLite's databases in memory.
+        if type(engine.pool).__name__ == "QueuePool":
+            engine.dispose()
+
+
+def _find_instances(module: str, class_name: str) -> list[Any]:
+    if module not in sys.modules:
+        return []
+    kind = getattr(sys.modules[module], class_name)
+    # Not isinstance, which would make a lazy proxy load what it stands for.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _find_threads(python_threads: set[int | None]) -> Iterator[str]:
+    restarted = find_restarted_threads()
+    for thread in threading.enumerate():
+        python_threads.add(thread.native_id)
+        code = getattr(thread, "_target", None) or type(thread)
+        is_harmless = str(getattr(code, "__module__", "")).startswith(_HARMLESS_THREADS)
+        if not is_harmless and thread.name not in restarted:
+            yield (
+                f"the thread {thread.name!r}, which will not run in the workers, so a call that "
+                "waits for it will time out"
+            )
+    if native := {each.id for each in psutil.Process().threads()} - python_threads:
+        yield (
+            f"{len(native)} native thread(s), which will not run in the workers (ONNX Runtime and "
+            "PyTorch start some, unless they are set to one thread)"
+        )
 
 
 def find_connections(our_fds: set[int]) -> dict[int, str]:
@@ -77,12 +121,11 @@ def _peer(fd: int) -> str | None:
 
 def _application_globals(modules: list[str]) -> Iterator[tuple[str, Any]]:
     """With the attributes of the classes that those modules define."""
-    packages = {name.partition(".")[0] for name in modules}
+    roots = own_code.find_roots(modules)
     for module_name, module in list(sys.modules.items()):
         values = getattr(module, "__dict__", {})
         path = values.get("__file__")
-        is_own = isinstance(path, str) and not is_installed(path)
-        if is_own or module_name.partition(".")[0] in packages:
+        if isinstance(path, str) and own_code.is_own(path, roots):
             for name, value in list(values.items()):
                 yield f"{module_name}.{name}", value
                 if issubclass(type(value), type) and value.__module__ == module_name:

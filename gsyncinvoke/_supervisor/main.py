@@ -75,7 +75,7 @@ def _supervise(
 ) -> None:
     if spec.log.drop_counts is None:
         spec = replace(spec, log=replace(spec.log, drop_counts=drop_counts_path(home)))
-    log_file = LogFile(spec.log)
+    log_file = LogFile(spec.log, spec.modules)
     log_file.install()
     _prepare_process(spec, home)
     if not _take_supervision(home):

@@ -125,9 +125,8 @@ class Template:
 def _main(config: WorkerConfig, control: ControlSocket) -> None:
     loaded = load(config)
     config.log_file.install()
-    template_main.rehearse_fork()
     our_fds = {control.fd, config.log_file.fd}
-    for hazard in fork_hazards.find(config.modules, our_fds):
+    for hazard in fork_hazards.prepare_for_forks(config.modules, our_fds):
         log.warning(
             "Pool %r has preload=True, and its import leaves %s. Make that in on_worker_start.",
             config.settings.name,

@@ -1,6 +1,7 @@
 """The log: its format, and what happens when it takes no more."""
 
 import json
+import logging
 import os
 import socket
 import sys
@@ -99,3 +100,38 @@ def test_a_log_that_nobody_reads_drops_and_counts_records(sandbox, gate, kind):
     os.close(ours)
     assert "10 log records were dropped" in later[-2]
     assert later[-1].endswith("root: again")
+
+
+LOGGING = """
+import logging, gsyncinvoke, urllib3
+sync = gsyncinvoke.SyncInvoker(workers=1)
+logging.getLogger("quiet").setLevel(logging.WARNING)
+@sync.offload
+def work():
+    for name in (__name__, f"{__name__}.part", "any name", "email", "quiet.part"):
+        logging.getLogger(name).info("INFO of %s", name)
+        logging.getLogger(name).debug("DEBUG of %s", name)
+    logging.info("INFO of root")
+    library = logging.getLogger("urllib3.poolmanager")
+    library.info("?api_key=secret")
+    library.warning("WARNING of the library")
+    source = 'import logging; logging.getLogger("unrelated").info("?api_key=secret")'
+    exec(compile(source, urllib3.__file__, "exec"), {})
+    levels = library.getEffectiveLevel(), library.isEnabledFor(logging.INFO)
+    logging.getLogger().setLevel(logging.ERROR)
+    logging.info("INFO after the application chose a level")
+    return levels
+"""
+
+
+@pytest.mark.quick
+def test_only_the_applications_own_code_logs_at_the_servers_level(sandbox, serve, capfd):
+    sandbox.write("speaking.py", LOGGING)
+    serve("speaking")
+    assert sys.modules["speaking"].work() == (logging.WARNING, False)
+    records = [line.partition("] ")[2] for line in capfd.readouterr().err.splitlines()]
+    names = ("speaking", "speaking.part", "any name", "email", "root")
+    assert [each.partition(": ")[2] for each in records if "gsyncinvoke" not in each] == [
+        *(f"INFO of {name}" for name in names),
+        "WARNING of the library",
+    ]

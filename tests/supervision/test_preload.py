@@ -170,7 +170,8 @@ def test_what_a_fork_cannot_take_along_is_named(preload, sandbox, capfd):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         preload(f"""
-import ctypes, logging, numpy, random, socket, sqlite3, threading
+import asyncio, concurrent.futures, ctypes, logging, numpy, random, signal
+import socket, sqlite3, threading
 threading.Thread(target=threading.Event().wait, name="refresher", daemon=True).start()
 libc = ctypes.CDLL(None)
 libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
@@ -178,6 +179,9 @@ cache = socket.create_connection(("127.0.0.1", {port}))
 db = sqlite3.connect("{sandbox.path}/shop.db")
 db.execute("CREATE TABLE IF NOT EXISTS t (a)")
 dice = random.Random()
+(executor := concurrent.futures.ThreadPoolExecutor(1, 'used')).submit(int).result()
+loop = asyncio.new_event_loop()
+signal.alarm(1000)
 class Noisy:
     noise = numpy.random.default_rng()
 harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=socket.SOCK_DGRAM)
@@ -185,7 +189,10 @@ harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=soc
     warnings = [line for line in capfd.readouterr().err.splitlines() if "WARNING" in line]
     expected = [
         "the thread 'refresher'",
+        "the thread 'used_0', which will not run in the workers, so a call that waits for it",
         "1 native thread",
+        "an alarm",
+        "an asyncio event loop",
         "the random generator extra.dice",
         "the random generator extra.Noisy.noise",
         f"a connection to 127.0.0.1 port {port} (extra.cache)",
@@ -194,6 +201,41 @@ harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=soc
     assert len(warnings) == len(expected)
     for words, line in zip(expected, warnings, strict=True):
         assert f"Pool 'Kit' has preload=True, and its import leaves {words}" in line
+
+
+def test_threads_that_a_fork_does_not_miss_get_no_warning(preload, capfd):
+    sync = preload("""
+import io, sentry_sdk.worker, tqdm
+from opentelemetry.sdk.trace import TracerProvider, export
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+list(tqdm.tqdm(range(3), file=io.StringIO()))
+(sentry := sentry_sdk.worker.BackgroundWorker()).submit(int)
+spans, provider = InMemorySpanExporter(), TracerProvider()
+provider.add_span_processor(export.BatchSpanProcessor(spans, schedule_delay_millis=1))
+""")
+    sync.invoke().evaluate("extra.provider.get_tracer('t').start_span('s').end()")
+    wait_until(lambda: any(sync.broadcast().evaluate("len(extra.spans.get_finished_spans())")))
+    assert "WARNING" not in capfd.readouterr().err
+
+
+def test_database_pools_that_the_import_has_used_work(preload, postgresql, capfd):
+    sync = preload(f"""
+import django.db, sqlalchemy
+from django.conf import settings
+database = dict(NAME="postgres", USER="test", HOST="{postgresql.home}", OPTIONS={{"pool": True}})
+database["ENGINE"] = "django.db.backends.postgresql"
+settings.configure(DATABASES={{"default": database}})
+django.setup()
+engine = sqlalchemy.create_engine("{postgresql.url("postgres")}")
+def sessions():
+    with django.db.connection.cursor() as cursor, engine.connect() as connection:
+        cursor.execute(query := "SELECT pg_backend_pid()")
+        return cursor.fetchone()[0], connection.exec_driver_sql(query).scalar()
+sessions()
+""")
+    answers = sync.broadcast().evaluate("extra.sessions()")
+    assert len({session for pair in answers for session in pair}) == 4
+    assert "WARNING" not in capfd.readouterr().err
 
 
 def test_no_worker_can_read_an_answer_on_a_connection_of_the_import(preload, capfd):
