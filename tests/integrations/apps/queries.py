@@ -3,22 +3,37 @@
 import contextlib
 import json
 import os
+import sys
 import time
 
-import sqlalchemy as sa
 import tools
 
 from gsyncinvoke import Driver, SyncInvoker
 from gsyncinvoke._core import context
 from gsyncinvoke._core.driver import current_call
-from gsyncinvoke._worker import canceller
 
-LAYER, URL = os.environ["LAYER"], sa.make_url(os.environ["URL"])
+LAYER, URL = os.environ["LAYER"], os.environ["URL"]
+# No other process needs the library, which is slow to import.
+IS_WORKER = context.worker_of is not None
+
+if IS_WORKER and os.environ.get("PATCH"):
+    from gevent import monkey
+
+    monkey.patch_all()
+if IS_WORKER and LAYER != "django":
+    # `make matrix` names a folder with SQLAlchemy 1.4, on which the tests themselves cannot run.
+    if folder := os.environ.get("WORKERS_SQLALCHEMY"):
+        sys.path.insert(0, folder)
+    import sqlalchemy as sa
+
+    assert not folder or sa.__version__.startswith("1.4.")
 
 
 class OverSQLAlchemy:
     def __init__(self):
-        self.engine = sa.create_engine(URL, pool_size=1, max_overflow=0)
+        self.engine = sa.create_engine(
+            URL, poolclass=sa.pool.QueuePool, pool_size=1, max_overflow=0
+        )
 
     @contextlib.contextmanager
     def transaction(self):
@@ -53,29 +68,23 @@ class OverDjango:
 
 
 def configure_django():
-    import sys
-
     from django.conf import settings
 
-    if URL.get_driver_name() == "psycopg2":
+    if "+psycopg2:" in URL:
         sys.modules["psycopg"] = None
-    if URL.get_driver_name() == "pymysql":
+    if "+pymysql:" in URL:
         import pymysql
 
         pymysql.install_as_MySQLdb()
-    database = {
-        "ENGINE": f"django.db.backends.{URL.get_backend_name().replace('sqlite', 'sqlite3')}",
-        "NAME": URL.database,
-        "USER": URL.username or "",
-        "HOST": URL.query.get("host") or URL.query.get("unix_socket") or "",
-        "CONN_MAX_AGE": None,
-    }
+    database = json.loads(os.environ["DJANGO_DATABASE"]) | {"CONN_MAX_AGE": None}
     if os.environ.get("DJANGO_POOL"):
         database |= {"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 4}}}
     settings.configure(DATABASES={"default": database, "other": dict(database)})
 
 
-if context.supervised:
+if IS_WORKER:
+    from gsyncinvoke._worker import canceller
+
     # However busy the machine is, a cancelled call gets to end by itself.
     canceller._GRACE = 100
     if LAYER == "django":
@@ -118,23 +127,23 @@ class Queries(Driver):
     def commit(self, sql):
         with self.db.transaction() as execute:
             execute(sql)
-            expire(0.1)
+            expire(0.05)
 
     def fetch(self, sql):
         with self.db.streaming(sql) as rows:
             rows.fetchone()
-            expire(0.1)
+            expire(0.05)
             rows.fetchall()
 
     def with_a_half_read_cursor(self, sql):
         with self.db.streaming("SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT 3") as rows:
             self.kept = getattr(rows, "cursor", rows).connection.execute("VALUES (1), (2), (3)")
-            expire(0.1)
+            expire(0.05)
             self.kept.connection.execute(sql)
 
     def with_a_hook(self, sql, last_sql):
         self.last_sql = last_sql
-        self.value(sql, 0.1)
+        self.value(sql, 0.05)
 
     def use(self, *aliases):
         from django.db import connections
@@ -143,9 +152,10 @@ class Queries(Driver):
             connections[alias].cursor().execute("SELECT 1")
 
     def fill_pool(self):
-        from django.db import connection
+        from django.db import connection, connections
 
         connection.pool.open(wait=True)
+        assert connections["other"].pool.closed
 
     def begin(self, sql):
         from django.db import connection, transaction
@@ -166,15 +176,14 @@ class KeptSession(Driver):
     def insert(self, number, slow=None):
         self.session.execute(sa.text(f"INSERT INTO t VALUES ({number})"))
         if slow:
-            expire(0.1)
+            expire(0.05)
             self.session.execute(sa.text(slow))
         self.session.commit()
 
 
 options = {"workers": 1, "kill_after": 200, **json.loads(os.environ["POOL"])}
-if LAYER == "session":
-    sync = SyncInvoker(
-        KeptSession, integrations=["sqlalchemy"], reset_on=sa.exc.OperationalError, **options
-    )
-else:
-    sync = SyncInvoker(Queries, integrations=[LAYER], **options)
+if IS_WORKER and LAYER == "session":
+    options |= {"integrations": ["sqlalchemy"], "reset_on": sa.exc.OperationalError}
+elif IS_WORKER:
+    options |= {"integrations": [LAYER]}
+sync = SyncInvoker(KeptSession if LAYER == "session" else Queries, **options)
