@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import ConfigError
+from .errors import ConfigError, quote
 from .integration import Integration
 from .settings import Settings
 
@@ -76,7 +76,7 @@ def check_modules(modules: tuple[object, ...]) -> list[str]:
         name = module.partition(":")[0].strip() if isinstance(module, str) else ""
         if not name or "/" in name or name.startswith("."):
             raise ConfigError(
-                f"{module!r} is not the name of a module. Give it as for import, in a string: "
+                f"{quote(module)} is not the name of a module. Give it as for import, in a string: "
                 "'drivers' or 'myapp.drivers'."
             )
         names.append(name)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 from .._core.integration import CarriedVariable, Entry, Integration, LibraryIntegration
 
 
@@ -34,7 +34,7 @@ in_use: set[str] = set()
 def load_integrations(entries: Iterable[Entry]) -> tuple[Integration, ...]:
     """Check what a user passed as ``integrations=``."""
     if isinstance(entries, (str, set, frozenset)) or not isinstance(entries, Iterable):
-        raise ConfigError(f"integrations is {entries!r}. Pass a list, such as ['flask'].")
+        raise ConfigError(f"integrations is {quote(entries)}. Pass a list, such as ['flask'].")
     unique: list[Entry] = []
     for entry in entries:
         if (entry := entry.strip().lower() if isinstance(entry, str) else entry) not in unique:
@@ -49,7 +49,7 @@ def _load(entry: object) -> Integration:
         return CarriedVariable(entry)
     if not isinstance(entry, str) or entry not in _LIBRARIES:
         raise ConfigError(
-            f"integrations has {entry!r}. Pass a ContextVar, an instance of a subclass of "
+            f"integrations has {quote(entry)}. Pass a ContextVar, an instance of a subclass of "
             f"gsyncinvoke.Integration, or one of {', '.join(map(repr, _LIBRARIES))}."
         )
     if entry not in in_use:

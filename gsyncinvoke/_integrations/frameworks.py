@@ -112,6 +112,15 @@ def _import_rest(wanted: Definition | None, *, has_found: bool) -> None:
         django_project.load(is_required="django" in in_use)
 
 
+def default_modules() -> tuple[str, ...]:
+    """For a command that names none. A Django project says where its pools and queues are."""
+    if find_spec("django") is None:
+        return ()
+    variable = os.environ.get(application.DJANGO_SETTINGS_VARIABLE)
+    # `discover` loads the project when importing this has made nothing.
+    return ("django",) if variable or application.read_django_settings("manage.py") else ()
+
+
 def find_factory(modules: Iterable[str]) -> str | None:
     """Among what serving() or -A got, a call such as "shop:create_app('test')"."""
     return next((each.strip() for each in modules if "(" in each.partition(":")[2]), None)

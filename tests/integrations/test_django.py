@@ -1,32 +1,24 @@
+import shlex
 import shutil
-import sys
 
 import pytest
 import sqlalchemy as sa
 from databases import execute
+from django_projects import BARE, MANAGE, start_project, succeed
 from harness import CLI, ROOT, Site, free_port, wait_until
 from manual import write_code
 
-MANAGE = (sys.executable, "manage.py")
 CARRIED = [["de", "Asia/Tokyo"], ["en-us", "UTC"]]
 TABLE = "CREATE TABLE shop_row (id integer PRIMARY KEY)"
 
 
-def succeed(result):
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.fixture
-def project(sandbox, copy):
+def project(request, sandbox, copy):
     """As `startproject` makes it, with one application. Returns what adds to its settings."""
-    succeed(sandbox.run("django-admin", "startproject", "mysite", "."))
+    configure = start_project(sandbox)
     copy("projects/django")
-
-    def configure(text):
-        with (sandbox.path / "mysite/settings.py").open("a") as settings:
-            print(text, file=settings)
-
+    if "no_glue" not in request.node.name:
+        configure(BARE)
     configure("INSTALLED_APPS += ['shop']\nROOT_URLCONF = 'shop.urls'")
     execute(f"sqlite:///{sandbox.path}/db.sqlite3", TABLE)
     return configure
@@ -50,7 +42,9 @@ def count_rows(sandbox, url=None):
 
 @pytest.mark.parametrize("config", ["python:gsyncinvoke.conf", "named.py"])
 def test_a_new_project_starts_with_no_glue(sandbox, project, config):
-    sandbox.write("named.py", "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'shop.pools')")
+    sandbox.write(
+        "named.py", "import gsyncinvoke as g\ng.attach(globals(), 'shop.pools', run_tasks=False)"
+    )
     (sandbox.path / "manage.py").unlink()
     server = sandbox.gunicorn(app="mysite.wsgi", config=config)
     assert [server.get("/ping").json for _ in range(2)] == [[*CARRIED, 1], [*CARRIED, 2]]
@@ -69,11 +63,27 @@ def test_runserver(sandbox, project):
     process.stop()
 
 
-def test_a_caller_with_another_database_is_refused(sandbox, project):
+def test_with_split_settings_the_workers_have_those_of_the_command(sandbox, project):
+    sandbox.write("mysite/production.py", "from .settings import *\nTIME_ZONE = 'Europe/Oslo'")
+    asgi = (sandbox.path / "mysite/asgi.py").read_text()
+    sandbox.write("mysite/asgi.py", asgi.replace("mysite.settings", "mysite.production"))
+    project("import os, tools; tools.note('settings', os.environ['DJANGO_SETTINGS_MODULE'])")
+    site = Site(free_port())
+    uvicorn = ("uvicorn", "mysite.asgi:application", "--port", site.port)
+    process = sandbox.start(*CLI, "run", "--no-tasks", "-A", "shop.pools", "--", *uvicorn)
+    assert wait_until(site.answers).json == [CARRIED[0], ["en-us", "Europe/Oslo"], 1]
+    assert set((sandbox.path / "settings").read_text().split()) == {"mysite.production"}
+    process.stop()
+
+
+def test_a_caller_with_another_database_or_other_settings_is_refused(sandbox, project):
     project("import os; DATABASES['default']['NAME'] = os.environ.get('DB', 'db.sqlite3')")
-    shell = (*MANAGE, "shell", "-c", "from shop.pools import sync; sync.invoke(60).add()")
-    result = sandbox.cli("run", "--no-tasks", "-A", "shop.pools", "--", "env", "DB=other", *shell)
+    sandbox.write("mysite/other.py", "from .settings import *")
+    shell = shlex.join((*MANAGE, "shell", "-c", "from shop.pools import *; sync.invoke(60).add()"))
+    both = f"DB=other {shell}; DJANGO_SETTINGS_MODULE=mysite.other {shell}"
+    result = sandbox.cli("run", "--no-tasks", "-A", "shop.pools", "--", "sh", "-c", both)
     assert "Give both the same settings" in result.stderr
+    assert "Set DJANGO_SETTINGS_MODULE=mysite.other for `gsyncinvoke run`" in result.stderr
     assert count_rows(sandbox) == 0
 
 
@@ -98,7 +108,7 @@ def test_tests_reach_the_test_database(sandbox, on_postgresql):
 
 @pytest.mark.parametrize("name", ["InMemory", "NoDatabase", "UnderRun", "RealQueue"])
 def test_tests_that_cannot_reach_it_are_told_what_to_do(sandbox, project, name):
-    before = (*CLI, "run", "-A", "shop.pools", "--") if name == "UnderRun" else ()
+    before = (*CLI, "run", "--no-tasks", "-A", "shop.pools", "--") if name == "UnderRun" else ()
     env = {"TASKS": "sqlite:////nowhere/tasks.db"} if name == "RealQueue" else {}
     succeed(sandbox.run(*before, *MANAGE, "test", f"shop.checks.{name}", env=env))
     assert count_rows(sandbox) == 0

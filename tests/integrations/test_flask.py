@@ -40,8 +40,8 @@ def test_workers_have_the_application_that_gunicorn_was_given(sandbox, app):
         "import shop, werkzeug.middleware.proxy_fix as fix\n"
         "application = fix.ProxyFix(shop.create_app('prod'))",
     )
-    # So that no two processes race to create the tables.
-    sandbox.run(sys.executable, "wrapped.py")
+    # So that no two processes race to create the table.
+    execute(f"sqlite:///{sandbox.path}/prod.db", "CREATE TABLE row (id integer PRIMARY KEY)")
     server = sandbox.gunicorn(app=app)
     for _ in range(2):
         assert server.get("/ping").json == ["prod", "prod", False, False]
@@ -141,11 +141,31 @@ with serving("shop.pools"):
     )
 
 
+def test_only_the_pool_that_has_flask_runs_the_factory(sandbox):
+    sandbox.write(
+        "two.py",
+        """
+import os, flask, gsyncinvoke
+made = []
+class Asked(gsyncinvoke.Driver):
+    def applications(self):
+        return len(made)
+plain = gsyncinvoke.SyncInvoker(Asked, name="plain", workers=1)
+with_flask = gsyncinvoke.SyncInvoker(Asked, name="flask", workers=1, integrations=["flask"])
+def make():
+    made.append(app := flask.Flask(__name__))
+    app.get("/")(lambda: [each.invoke(60).applications() for each in (plain, with_flask)])
+    return app
+""",
+    )
+    assert sandbox.gunicorn(app="two:make()").get("/").json == [0, 1]
+
+
 def test_an_application_that_names_no_framework_is_not_loaded_further(sandbox):
     sandbox.write(
         "plain.py",
-        "import gsyncinvoke, shop\nsync = gsyncinvoke.SyncInvoker(workers=1)\n"
-        "def make():\n  shop.tools.note('factory', 1)\n  return shop.Flask(__name__)",
+        "import flask, gsyncinvoke, tools\nsync = gsyncinvoke.SyncInvoker(workers=1)\n"
+        "def make():\n  tools.note('factory', 1)\n  return flask.Flask(__name__)",
     )
     assert sandbox.gunicorn(app="plain:make()").get("/").status == 404
     assert lines(sandbox.path / "factory") == ["1"]

@@ -52,6 +52,7 @@ sentry_sdk.init(
     transport=Events,
     traces_sample_rate=1,
     auto_enabling_integrations=False,
+    **json.loads(os.environ.get("SENTRY_OPTIONS", "{}")),
 )
 
 

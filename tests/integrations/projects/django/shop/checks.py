@@ -32,13 +32,17 @@ class Served(TransactionTestCase):
 
 class InMemory(TestCase):
     def test(self):
-        with serving("shop.pools"), self.assertRaisesRegex(ConfigError, "TEST.*inline"):
+        with (
+            serving("shop.pools", run_tasks=False),
+            self.assertRaisesRegex(ConfigError, "TEST.*inline"),
+        ):
             sync.invoke(60).add()
 
 
 class NoDatabase(SimpleTestCase):
     def test(self):
-        with serving("shop.pools"):
+        with serving("shop.pools", run_tasks=False):
+            self.assertIs(sync.invoke(60).debug(), False)
             self.assertEqual(sync.invoke(60).cache_uses(), 1)
             self.assertIn("locmem", sync.invoke(60).mail_backend())
             with self.assertRaisesRegex(ConfigError, "TransactionTestCase"):

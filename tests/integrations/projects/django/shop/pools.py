@@ -1,11 +1,14 @@
 import os
 
+import tools
+from django.conf import settings
 from django.core import mail
 from django.core.cache import caches
 from django.db import connection
 from django.utils import timezone, translation
 
 from gsyncinvoke import Driver, SyncInvoker
+from gsyncinvoke._core.driver import current_call
 from gsyncinvoke.tasks import TaskQueue
 
 # Before the models, so that the import which Django cuts short has already made it.
@@ -24,6 +27,9 @@ class Rows(Driver):
         timezone.activate("Europe/Paris")
         return found
 
+    def debug(self):
+        return settings.DEBUG
+
     def mail_backend(self):
         return type(mail.get_connection()).__module__
 
@@ -40,6 +46,10 @@ def add():
     Row.objects.create()
 
 
-@tasks.job(item_timeout=3)
+@tasks.job
 def hang():
-    connection.cursor().execute("SELECT pg_sleep(1000)")
+    cursor = connection.cursor()
+    tools.expire(0.1)
+    # The canceller looks at the deadline when a callback is added.
+    with current_call.get().cancelled_by(lambda: None):
+        cursor.execute("SELECT pg_sleep(1000)")
