@@ -1,12 +1,13 @@
-"""The views. None of them blocks its gevent worker."""
+"""The views. None of them blocks its gevent worker, except one that shows what happens then."""
 
 import csv
 import io
 import re
 from collections import Counter
 from dataclasses import asdict
+from functools import lru_cache
 
-from drivers import SendCoupon, reports, sync, tasks
+from drivers import Reports, SendCoupon, reports, sync, tasks
 from flask import Flask, Response, abort, render_template, request, url_for
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from werkzeug.exceptions import HTTPException
@@ -80,6 +81,18 @@ def slow():
     return {"report": reports.invoke(timeout).build(seconds)}
 
 
+@app.get("/hash/blocking")
+def hash_here():
+    """Hashes a password in the web worker, which answers nobody else meanwhile."""
+    return {"hash": Reports().hash_password("secret")}
+
+
+@app.get("/hash/offloaded")
+def hash_in_a_worker():
+    """Hashes the same password in a worker."""
+    return {"hash": reports.invoke(20).hash_password("secret")}
+
+
 @app.get("/workers")
 def workers():
     """What the workers of the slow pool are doing."""
@@ -101,7 +114,7 @@ def start_campaign():
     if "seen" in given:
         latest = tasks.search(name="SendCoupon", limit=1)
         if latest and latest[0].id != number(given, "seen", 0, 0, LARGEST_ID):
-            abort(409, "Nothing was sent: another campaign was started meanwhile.")
+            abort(409, "Your click started nothing: another campaign was started meanwhile.")
     # With a key, a double click starts one campaign.
     task_id = tasks.submit(SendCoupon, params, owner="shop-1", key=f"coupon-{params['coupon']}")
     url = url_for("show_campaign", task_id=task_id)
@@ -110,14 +123,22 @@ def start_campaign():
 
 @app.get("/campaigns")
 def list_campaigns():
-    """The last five campaigns, the newest first."""
-    return [describe(task) for task in tasks.search(name="SendCoupon", limit=5)]
+    """The last five campaigns and the unfinished ones, the newest first."""
+    found = tasks.search(name="SendCoupon", status=["pending", "running", "paused"], limit=100)
+    by_id = {task.id: task for task in found + tasks.search(name="SendCoupon", limit=5)}
+    return [describe(by_id[task_id]) for task_id in sorted(by_id, reverse=True)]
 
 
 @app.get("/campaigns/<int:task_id>")
 def show_campaign(task_id):
-    """A campaign's progress, and why its first mails failed."""
+    """A campaign's progress, why mails failed, and how many of those are in doubt."""
     return describe(tasks.get(task_id))
+
+
+@app.get("/coupons/<int(max=9999):coupon>")
+def show_coupon(coupon):
+    """How many users have this coupon."""
+    return {"users": sync.invoke().count_coupons(coupon)}
 
 
 @app.get("/metrics")
@@ -153,9 +174,17 @@ def http_error(error):
 
 
 def describe(task):
-    fields = ("id", "status", "total", "success", "fail", "memo")
-    reasons = Counter(each.error for each in tasks.failures(task.id)) if task.fail else {}
-    return {**{name: getattr(task, name) for name in fields}, "reasons": reasons}
+    fields = ("id", "params", "status", "total", "success", "fail", "memo")
+    failures = count_failures(task.id, task.fail, task.modified_at)
+    return {**{name: getattr(task, name) for name in fields}, **failures}
+
+
+@lru_cache(100)
+def count_failures(task_id, count, modified_at):
+    """The page asks often, so the answer is kept until the count or the status changes."""
+    failures = tasks.failures(task_id, limit=count)
+    reasons = Counter(each.error for each in failures if not each.in_doubt)
+    return {"reasons": reasons, "in_doubt": sum(each.in_doubt for each in failures)}
 
 
 def number(values, name, default, low, high):
@@ -177,5 +206,6 @@ def as_csv(rows):
 
 def as_cell(value):
     """A spreadsheet runs text that starts like a formula. An apostrophe keeps it text."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    # In some countries, a spreadsheet also starts a cell at each semicolon.
+    starts = r'(?:^|(?<=[;\r\n]))(?=[ \t"]*[-=+@])'
+    return re.sub(starts, "'", value) if isinstance(value, str) else value

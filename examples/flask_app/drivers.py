@@ -1,5 +1,6 @@
 """Everything that blocks. It runs in gsyncinvoke's workers, never in gunicorn's."""
 
+import hashlib
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -24,6 +25,10 @@ class Users(Driver):
         row = self.db.execute(query, (user_id,)).fetchone()
         return User(*row) if row else None
 
+    def count_coupons(self, coupon: int) -> int:
+        query = "SELECT count(DISTINCT user_id) FROM coupons WHERE coupon = ?"
+        return self.db.execute(query, (coupon,)).fetchone()[0]
+
     def export(self) -> Iterator[list[tuple[int, str, str | None]]]:
         """A generator streams. Short reads keep no lock while the caller takes its time."""
         query = "SELECT id, name, email FROM users WHERE id > ? ORDER BY id LIMIT 1000"
@@ -37,6 +42,9 @@ class Reports(Driver):
     def build(self, seconds: float) -> str:
         time.sleep(seconds)  # Stands for a vendor's SDK.
         return f"built in {seconds:g} s"
+
+    def hash_password(self, password: str) -> str:
+        return hashlib.pbkdf2_hmac("sha256", password.encode(), b"demo", 4_000_000).hex()
 
 
 sync = SyncInvoker(Users, workers=2)

@@ -14,6 +14,11 @@ CHROMIUM_FLAGS = (
 )
 # As WebDriver names them.
 TAB, ENTER = "\ue004", "\ue007"
+# A page then updates four times a second, and a test spends less time waiting for it.
+HURRY = """
+const real = setTimeout;
+setTimeout = (run, ms, ...rest) => real(run, [1000, 2000].includes(ms) ? 250 : ms, ...rest);
+"""
 RUN_AXE = """
 axe.run().then(({violations, passes}) => arguments[0]([
   violations.flatMap(rule => rule.nodes.map(node => `${rule.id}: ${node.html}`)), passes.length]))
@@ -34,6 +39,7 @@ def chromium():
     service = webdriver.ChromeService(need(shutil.which("chromedriver"), remedy))
     with webdriver.Chrome(options, service) as driver:
         driver.set_script_timeout(120)
+        driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": HURRY})
         yield Browser(driver)
 
 
@@ -43,6 +49,12 @@ class Browser:
 
     def open(self, port, path="/"):
         self.driver.get(f"http://127.0.0.1:{port}{path}")
+
+    def reset(self):
+        self.driver.get("about:blank")
+        self.set_offline(False)
+        self.driver.delete_all_cookies()
+        self.driver.get_log("browser")
 
     def find(self, selector):
         return wait_until(lambda: self.driver.find_elements("css selector", selector), selector)[0]
@@ -62,6 +74,15 @@ class Browser:
         from selenium.webdriver import ActionChains
 
         ActionChains(self.driver).send_keys(key).perform()
+
+    def dismiss(self):
+        """Waits for a question, says no, and returns its text."""
+        from selenium.webdriver.support.expected_conditions import alert_is_present
+
+        alert = wait_until(lambda: alert_is_present()(self.driver))
+        text = alert.text
+        alert.dismiss()
+        return text
 
     def focused(self):
         return self.driver.switch_to.active_element

@@ -27,11 +27,17 @@ def cli(make_shop, sandbox, monkeypatch):
     return run
 
 
-@pytest.fixture
-def browser():
-    """Name it before `sandbox`, which would take the browser's processes for leftovers."""
+@pytest.fixture(scope="session")
+def one_browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture
+def browser(one_browser, sandbox):
+    """It leaves the page before the servers stop, which its open connections would hold up."""
+    yield one_browser
+    one_browser.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,14 @@ SendCoupon.do = lambda self, n, real=SendCoupon.do: (
     n > 300 and tools.wait_at("gate") or real(self, n)
 )
 """
+# Coupon 1 waits at the gate, 2 fails 120 times, and 3 crashes its worker.
+ODD_CAMPAIGNS = """
+import tools
+SendCoupon.items = lambda self: range(120 if self.params["coupon"] == 2 else 1)
+SendCoupon.do = lambda self, n: {
+    1: lambda: tools.wait_at("gate"), 3: tools.segfault
+}.get(self.params["coupon"], lambda: False)()
+"""
 
 
 @pytest.fixture
@@ -110,6 +118,42 @@ def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
     browser.check_sources(gated_server.port)
 
 
+def test_its_campaigns_are_told_truly(browser, request, shop_dir, gate):
+    def start(coupon):
+        return server.get("/campaigns", "POST", coupon=coupon)
+
+    def click():
+        wait_until(lambda: browser.find("#campaign").get_attribute("aria-disabled") == "false")
+        browser.find("#campaign").click()
+
+    drivers = shop_dir / "drivers.py"
+    drivers.write_text(drivers.read_text().replace("retries=5, pause_after=50", "") + ODD_CAMPAIGNS)
+    server = request.getfixturevalue("server")
+    browser.open(server.port)
+    start(1)
+    gate.wait_for()
+    url = start(2).json["url"]
+    wait_until(lambda: server.get(url).json["status"] == "done")
+    assert browser.text("#counts").startswith("Coupon 1, running")
+    gate.open()
+    browser.see("#reasons", "120 failed: do() returned False")
+    start(3)
+    browser.see("#counts", "0 sent, 1 in doubt and 0 failed")
+    browser.see("#reasons", "may have been sent")
+
+    # Only other coupons were sent, so no click asks anything. The first gets no answer.
+    browser.driver.execute_cdp_cmd("Network.enable", {})
+    browser.driver.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*seen=3"]})
+    click()
+    browser.see("#campaign-problem", "Your click got no answer")
+    browser.driver.execute_cdp_cmd("Network.setBlockedURLs", {"urls": []})
+    start(7)
+    browser.see("#counts", "Coupon 7, done")
+    assert not browser.text("#campaign-problem")
+    click()
+    wait_until(lambda: len(server.get("/campaigns").json) == 5)
+
+
 def test_its_campaign_survives_a_reload_a_cut_and_a_restart(browser, sandbox, shop_dir, gate):
     drivers = shop_dir / "drivers.py"
     drivers.write_text(drivers.read_text() + GATED_CAMPAIGN)
@@ -151,8 +195,7 @@ def test_its_campaign_survives_a_reload_a_cut_and_a_restart(browser, sandbox, sh
 
     wait_until(can_send)
     browser.find("#campaign").click()
-    assert "gets a second one" in browser.driver.switch_to.alert.text
-    browser.driver.switch_to.alert.dismiss()
+    assert "has been sent before. Every user who has it gets a second one" in browser.dismiss()
     # A tab that has not seen the first campaign cannot start a second.
     assert Site(port).get("/campaigns", "POST", seen=0).status == 409
     assert len(Site(port).get("/campaigns").json) == 1

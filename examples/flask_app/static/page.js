@@ -38,6 +38,41 @@ $("lookup").addEventListener("submit", async (event) => {
   else write($("user"), body.error, "failed");
 });
 
+// Finding what blocks
+
+const hashButtons = document.querySelectorAll("[data-hash]");
+
+async function hash(where) {
+  write($(where), "Hashing…");
+  let reply = null;
+  let slowest = 0;
+  ask(`hash/${where}`, { timeout: 30 }).then((answer) => (reply = answer));
+  while (!reply) {
+    const began = performance.now();
+    await ask("ping", { timeout: 30 });
+    slowest = Math.max(slowest, secondsSince(began));
+    await pause(50);
+  }
+  const text = `${where === "blocking" ? "In the web worker" : "Offloaded"}: the slowest ping took ${Math.round(slowest * 1000)} ms.`;
+  write($(where), reply.ok ? text : reply.body.error, reply.ok && where === "offloaded" ? "" : "failed");
+}
+
+async function readBlockingLines() {
+  const text = await fetch("ops/blocking").then((response) => response.text(), () => "");
+  const lines = new DOMParser().parseFromString(text, "text/html").querySelectorAll("#lines .place");
+  if (lines.length) write($("lines"), [...lines].map((line) => line.textContent).join(", "));
+}
+
+for (const button of hashButtons) {
+  button.addEventListener("click", async () => {
+    if (!isEnabled(button)) return;
+    for (const each of hashButtons) enable(each, false);
+    await hash(button.dataset.hash);
+    await readBlockingLines();
+    for (const each of hashButtons) enable(each, true);
+  });
+}
+
 // Slow calls
 
 const BUDGET = 4;
@@ -84,42 +119,62 @@ for (const button of callButtons) {
   });
 }
 
-// The campaign. The server knows which one is the latest, so every tab shows the same.
+// The campaign. The server has the list, so every tab shows the same.
 
-let campaign = null;
+const COUPON = 7;
+const isUnfinished = ({ status }) => ["pending", "running", "paused"].includes(status);
+let campaigns = [];
 let isSending = false;
-let refusal = "";
+// What became of the last click. It is shown until the campaigns' statuses change.
+let lastClick = null;
 
-function showCampaign() {
-  if (!campaign) return write($("counts"), "Not started.");
-  const { id, status, total, success, fail, memo, reasons } = campaign;
+function showCampaigns() {
+  const unfinished = campaigns.filter(isUnfinished);
+  const shown = unfinished.findLast(({ status }) => status === "running") ?? unfinished[0] ?? campaigns[0];
+  $("details").hidden = !shown;
+  $("others").hidden = unfinished.length < 2;
+  write($("others"), `See all ${unfinished.length} unfinished campaigns`);
+  const { id, params, status, total = 0, success = 0, fail = 0, memo, reasons = {}, in_doubt: inDoubt } = shown ?? {};
   Object.assign($("bar"), { max: total || 1, value: success + fail });
-  write($("counts"), `${status}: ${success} sent and ${fail} failed, of ${total}. ${memo}`);
-  $("reasons").replaceChildren(...Object.entries(reasons).map(([why, count]) => item(`${count} failed: ${why}`, "failed")));
-  Object.assign($("details"), { href: `ops/tasks/${id}`, hidden: false });
+  const ended = inDoubt ? `${success} sent, ${inDoubt} in doubt and ${fail - inDoubt} failed` : `${success} sent and ${fail} failed`;
+  write($("counts"), shown ? `Coupon ${params?.coupon ?? COUPON}, ${status}: ${ended}, of ${total}. ${memo}` : "Not started.");
+  const lines = Object.entries(reasons).map(([why, count]) => item(`${count} failed: ${why}`, "failed"));
+  if (inDoubt) lines.push(item(`${inDoubt} in doubt: cut off by a crash or a timeout, so they may have been sent`));
+  $("reasons").replaceChildren(...lines);
+  $("details").href = `ops/tasks/${id}`;
 }
 
-async function readCampaign() {
+async function readCampaigns() {
   const { ok, body } = await ask("campaigns");
   if (ok) {
-    campaign = body[0] ?? null;
-    showCampaign();
+    campaigns = body;
+    showCampaigns();
+    const statuses = campaigns.map(({ id, status }) => `${id} ${status}`).join();
+    if (lastClick && (lastClick.statuses ??= statuses) !== statuses) lastClick = null;
   }
-  const hasEnded = ["done", "failed", "cancelled"].includes(campaign?.status);
-  write($("campaign-problem"), ok ? refusal : `${body.error} This page keeps trying.`, "failed");
-  write($("campaign"), hasEnded ? "Send the coupon again…" : "Send a coupon to every active user");
-  enable($("campaign"), ok && !isSending && (!campaign || hasEnded));
+  const problems = [ok ? "" : `${body.error} This page keeps trying.`, lastClick?.text];
+  write($("campaign-problem"), problems.filter(Boolean).join(" "), "failed");
+  enable($("campaign"), ok && !isSending && !campaigns.some(isUnfinished));
+}
+
+// Returns what went wrong, if anything did.
+async function startCampaign() {
+  const seen = campaigns[0]?.id ?? 0;
+  const isInDoubt = campaigns.some((each) => each.in_doubt && (each.params?.coupon ?? COUPON) === COUPON);
+  const sent = await ask(`coupons/${COUPON}`);
+  if (!sent.ok) return "Your click started nothing, because the server gave no answer.";
+  const warning = `This coupon ${sent.body.users ? "has" : "may have"} been sent before. Every user who has it gets a second one.`;
+  if ((sent.body.users || isInDoubt) && !confirm(`${warning} Send it again?`)) return "";
+  const { ok, status, body } = await ask(`campaigns?coupon=${COUPON}&seen=${seen}`, { method: "POST" });
+  if (ok) return "";
+  return status ? body.error : "Your click got no answer. If it started a campaign, that shows here.";
 }
 
 $("campaign").addEventListener("click", async () => {
   if (!isEnabled($("campaign"))) return;
-  const seen = campaign;
-  if (seen && !confirm("This coupon has been sent before. Every user who has it gets a second one. Send it again?")) return;
-  isSending = true;
+  [isSending, lastClick] = [true, null];
   enable($("campaign"), false);
-  const { ok, status, body } = await ask(`campaigns?seen=${seen?.id ?? 0}`, { method: "POST" });
-  // With no answer, it may have started. The next reading shows whether it has.
-  refusal = ok || !status ? "" : body.error;
+  lastClick = { text: await startCampaign() };
   isSending = false;
 });
 
@@ -145,7 +200,7 @@ async function watch() {
     // While a request hangs, the last ping says nothing about the server.
     const late = setInterval(() => write($("ping"), `no answer for ${Math.round(secondsSince(began))} s`, "failed"), 1000);
     await readPing();
-    await readCampaign();
+    await readCampaigns();
     await readWorkers();
     clearInterval(late);
     await pause(250);
@@ -153,3 +208,4 @@ async function watch() {
 }
 
 watch();
+readBlockingLines();
