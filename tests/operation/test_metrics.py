@@ -2,11 +2,14 @@
 
 import os
 import re
+import sys
 
 import pytest
 from harness import Server, need, wait_until
 from manual import write_code
 from prometheus_client import CollectorRegistry
+from prometheus_client.openmetrics.exposition import generate_latest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 import gsyncinvoke.metrics
 from gsyncinvoke._caller.invoker import client_of
@@ -86,15 +89,49 @@ def test_one_name_can_be_asked_for(serve):
 
 
 def test_a_registry_takes_a_collector_for_each_pool():
-    registry = CollectorRegistry()
-    for name in "ab":
-        registry.register(PoolCollector(gsyncinvoke.SyncInvoker(name=name)))
-    assert [registry.get_sample_value("gsyncinvoke_up", {"pool": name}) for name in "ab"] == [0, 0]
+    def pools(source):
+        families = text_string_to_metric_families(generate_latest(source).decode())
+        (up,) = [family for family in families if family.name == "gsyncinvoke_up"]
+        return sorted(sample.labels["pool"] for sample in up.samples)
+
+    registry, other = CollectorRegistry(), CollectorRegistry()
+    a, b = (gsyncinvoke.SyncInvoker(name=name) for name in "ab")
+    first, second = PoolCollector(a), PoolCollector(b)
+    for collector in (first, second, both := PoolCollector(a, b)):
+        registry.register(collector)
+    other.register(second)
+    assert pools(registry) == pools(registry.restricted_registry(["gsyncinvoke_up"])) == ["a", "b"]
+    assert pools(other) == pools(second) == ["b"]
+    for collector in (first, both):
+        registry.unregister(collector)
+    assert pools(registry) == ["b"]
+
+
+def test_no_counter_falls_at_any_step_of_a_calls_end(serve):
+    def read(frame, event, argument):
+        """Runs before each line of the writer."""
+        (family,) = registry.restricted_registry(["gsyncinvoke_action_calls_total"]).collect()
+        readings.append([sample.value for sample in family.samples])
+        return read
+
+    (registry := CollectorRegistry()).register(PoolCollector(sync := serve(workers=1)))
+    counters, readings = Counters(client_of(sync).table, 0), []
+    counters.begin_call(b"act")
+    counters.end_call("ok", 0)
+    sys.settrace(read)
+    try:
+        for outcome in ("error", "timeout", "lost", "ok"):
+            counters.end_call(outcome, 0)
+    finally:
+        sys.settrace(None)
+    assert (readings[0], readings[-1]) == ([1, 0, 0], [2, 2, 1])
+    assert all(list(series) == sorted(series) for series in zip(*readings, strict=True))
 
 
 def test_the_manuals_registration_works_in_multiprocess_mode(sandbox):
     write_code(sandbox, "docs/calls.rst")
     write_code(sandbox, "docs/running.rst")
+    write_code(sandbox, "docs/metrics.rst")
     command = ("gunicorn", "monitoring:metrics_app", "-b")
     env = {"PROMETHEUS_MULTIPROC_DIR": str(sandbox.temp)}
     server = Server(sandbox, lambda fd: (*command, f"fd://{fd}"), env=env)
