@@ -10,6 +10,7 @@ import click
 
 from .._core import discovery
 from .._core.errors import ConfigError
+from .._launcher.readings import read_servers
 from .application import app_option
 from .tasks.queues import Application, database_errors
 
@@ -31,11 +32,13 @@ _SHORTEST_TOKEN = 16
 def web(apps: tuple[str, ...], port: int, read_only: bool, temp_dir: str | None) -> None:
     """Serve the dashboard on 127.0.0.1, behind a token that it prints.
 
+    Without -A, it shows the pools and the blocking lines of all of this user's servers.
+
     The token is new at each start, unless GSYNCINVOKE_WEB_TOKEN gives one.
     """
     try:
         from ..web._local import ADDRESS, LocalDashboard, listen
-        from ..web._pools import read_servers
+        from ..web._pools import ServerPages
     except ModuleNotFoundError as error:
         raise click.ClickException(str(error)) from None
 
@@ -44,18 +47,9 @@ def web(apps: tuple[str, ...], port: int, read_only: bool, temp_dir: str | None)
         raise ConfigError(
             f"{_TOKEN_VARIABLE} is too short. Use {_SHORTEST_TOKEN} characters or more."
         )
-    app = Application(apps)
-    pools = [each for each in app.definitions if isinstance(each, discovery.PoolDefinition)]
-    if not app.definitions:
-        raise ConfigError(
-            f"Importing {', '.join(app.spec.modules)} made no SyncInvoker and no TaskQueue. "
-            "Name the module that makes them with -A."
-        )
-    with database_errors():
-        queue = app.queue if len(pools) < len(app.definitions) else None
-    names = list(dict.fromkeys(pool.settings.name for pool in pools))
-    read_pools = partial(read_servers, names, temp_dir) if names else None
-    application = LocalDashboard(read_pools, queue, token, "read" if read_only else "write")
+    names, queue = _find_pools_and_queue(Application(apps)) if apps else (None, None)
+    pages = ServerPages(partial(read_servers, temp_dir), names)
+    application = LocalDashboard(pages, queue, token, "read" if read_only else "write")
     try:
         server = listen(application, port)
     except OSError as error:
@@ -66,3 +60,15 @@ def web(apps: tuple[str, ...], port: int, read_only: bool, temp_dir: str | None)
     click.echo(f"http://{ADDRESS}:{server.port}/?{urlencode({'token': token})}")
     with server, contextlib.suppress(KeyboardInterrupt):
         server.serve_forever()
+
+
+def _find_pools_and_queue(app: Application) -> tuple[list[str], object]:
+    pools = [each for each in app.definitions if isinstance(each, discovery.PoolDefinition)]
+    if not app.definitions:
+        raise ConfigError(
+            f"Importing {', '.join(app.spec.modules)} made no SyncInvoker and no TaskQueue. "
+            "Name the module that makes them with -A, or leave -A out to see what blocks."
+        )
+    with database_errors():
+        queue = app.queue if len(pools) < len(app.definitions) else None
+    return [pool.settings.name for pool in pools], queue

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
@@ -12,11 +11,12 @@ from werkzeug import Request, Response
 from werkzeug.exceptions import Forbidden, HTTPException, MethodNotAllowed, NotFound
 from werkzeug.routing import Map, Rule
 
-from .._caller.invoker import SyncInvoker
+from .._caller.invoker import SyncInvoker, definition_of
 from .._core.errors import ConfigError
+from .._launcher.readings import read_own_servers
 from . import _security as security
-from ._pools import HOST, PoolView, read_invokers
-from ._visit import Visit
+from ._page import PageRequest
+from ._pools import ServerPages
 
 if TYPE_CHECKING:
     from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
@@ -35,6 +35,7 @@ _ROUTES = (
     ("GET", "/", "overview"),
     ("GET", "/static/<name>", "static"),
     ("GET", "/pools", "pools"),
+    ("GET", "/blocking", "blocking"),
     ("GET", "/tasks", "tasks"),
     ("GET", "/tasks/<int:task_id>", "task"),
     ("GET", "/tasks/<int:task_id>/failures.csv", "export"),
@@ -74,17 +75,15 @@ def dashboard(*sources: "SyncInvoker[Any] | TaskQueue", authorize: Authorize) ->
         raise ConfigError("Pass SyncInvokers, a TaskQueue, or both: dashboard(sync, tasks, ...).")
     if len(queues) > 1:
         raise ConfigError("A dashboard shows one TaskQueue. Mount one dashboard for each.")
-    read_pools = partial(read_invokers, invokers) if invokers else None
-    return Dashboard(read_pools, queues[0] if queues else None, authorize)
+    names = [definition_of(each).settings.name for each in invokers]
+    return Dashboard(ServerPages(read_own_servers, names), queues[0] if queues else None, authorize)
 
 
 class Dashboard:
     """Keeps nothing that a later request needs, so any web worker can answer any request."""
 
-    def __init__(
-        self, read_pools: Callable[[], list[PoolView]] | None, queue: Any, authorize: Authorize
-    ) -> None:
-        self._read_pools = read_pools
+    def __init__(self, server_pages: ServerPages, queue: Any, authorize: Authorize) -> None:
+        self._server_pages = server_pages
         self._authorize = authorize
         self._static = {
             name: (files(__package__) / "static" / name).read_bytes() for name in _STATIC_TYPES
@@ -92,16 +91,23 @@ class Dashboard:
         self._views: dict[str, Callable[..., Response]] = {
             "overview": self._overview,
             "static": self._static_file,
+            **server_pages.views(),
         }
-        if read_pools:
-            self._views["pools"] = self._pools
         self._task_pages = None
         if queue is not None:
             from ._tasks import TaskPages
 
             self._task_pages = TaskPages(queue)
             self._views.update(self._task_pages.views())
-        sections = ("overview", "pools", "tasks", "schedules", "dispatchers")
+        sections = (
+            "overview",
+            "pools",
+            "blocking",
+            "tasks",
+            "failures",
+            "schedules",
+            "dispatchers",
+        )
         self._sections = [name for name in sections if name in self._views]
 
     def __call__(
@@ -117,46 +123,39 @@ class Dashboard:
         response.headers.update(security.HEADERS)
         return response(environ, start_response)
 
-    def _answer(self, request: Request, can_write: bool) -> Response:
+    def _answer(self, http: Request, can_write: bool) -> Response:
         # A proxy's prefix may end in a slash, and a link that starts with two names another host.
-        urls = _URLS.bind("", re.sub("/+", "/", f"/{quote(request.script_root)}"))
-        visit = Visit(request, urls, self._sections, can_write)
-        back = visit.url("overview")
+        urls = _URLS.bind("", re.sub("/+", "/", f"/{quote(http.script_root)}"))
+        request = PageRequest(http, urls, self._sections, can_write)
+        back = request.url("overview")
         try:
-            name, arguments = urls.match(request.path, request.method)
+            name, arguments = urls.match(http.path, http.method)
             if name not in self._views:
                 raise NotFound
             if name in ("confirm", "change"):
-                back = visit.url("task", task_id=arguments["task_id"])
-            if request.method == "POST" or name == "confirm":
+                back = request.url("task", task_id=arguments["task_id"])
+            if http.method == "POST" or name == "confirm":
                 if not can_write:
                     raise Forbidden("You may look, but not change anything.")
-                if request.method == "POST":
-                    security.check_post(request)
-            return self._views[name](visit, **arguments)
+                if http.method == "POST":
+                    security.check_post(http)
+            return self._views[name](request, **arguments)
         except HTTPException as error:
-            is_outage = error.code == 503 and request.method != "POST"
-            response = visit.page("error", refresh=2 if is_outage else None, error=error, back=back)
+            is_outage = error.code == 503 and http.method != "POST"
+            response = request.page(
+                "error", refresh=2 if is_outage else None, error=error, back=back
+            )
             response.status_code = error.code or 500
             if isinstance(error, MethodNotAllowed):
                 response.allow.update(error.valid_methods or ())
             return response
 
-    def _static_file(self, visit: Visit, name: str) -> Response:
+    def _static_file(self, request: PageRequest, name: str) -> Response:
         if name not in self._static:
             raise NotFound
         return Response(self._static[name], mimetype=_STATIC_TYPES[name])
 
-    def _overview(self, visit: Visit) -> Response:
+    def _overview(self, request: PageRequest) -> Response:
         tasks = self._task_pages.summary() if self._task_pages else {}
-        pools = self._read_pools() if self._read_pools else []
-        values = {"problem": None, "stats": None, **tasks}
-        return visit.page("overview", "overview", refresh=1, host=HOST, pools=pools, **values)
-
-    def _pools(self, visit: Visit) -> Response:
-        assert self._read_pools
-        name = visit.request.args.get("name")
-        pools = [pool for pool in self._read_pools() if name in (None, pool.name)]
-        if not pools:
-            raise NotFound(f"This dashboard has no pool {name!r}.")
-        return visit.page("pools", "pools", refresh=1, host=HOST, pools=pools)
+        values = {"problem": None, "stats": None, **tasks, **self._server_pages.summary()}
+        return request.page("overview", "overview", refresh=1, **values)

@@ -1,7 +1,7 @@
 """The dashboard on a loopback port of its own, for `gsyncinvoke web`."""
 
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from werkzeug import Request, Response
@@ -9,7 +9,7 @@ from werkzeug.http import dump_cookie
 from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 
 from ._app import Dashboard
-from ._pools import PoolView
+from ._pools import ServerPages
 from ._security import HEADERS, same_text
 
 if TYPE_CHECKING:
@@ -24,13 +24,13 @@ class LocalDashboard:
 
     def __init__(
         self,
-        read_pools: Callable[[], list[PoolView]] | None,
+        server_pages: ServerPages,
         queue: Any,
         token: str,
         access: Literal["read", "write"],
     ) -> None:
         self._token = token
-        self._dashboard = Dashboard(read_pools, queue, lambda _: access)
+        self._dashboard = Dashboard(server_pages, queue, lambda _: access)
 
     def __call__(
         self, environ: "WSGIEnvironment", start_response: "StartResponse"

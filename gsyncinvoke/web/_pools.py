@@ -1,97 +1,109 @@
-"""What the pages show of a pool. Its table is shared memory, so reading it never waits."""
+"""The pages of pools and of blocking lines. Reading a server never waits."""
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._caller.invoker import SyncInvoker, client_of, definition_of
-from .._core.errors import PoolUnavailable
-from .._launcher.servers import find_pools, read_pools, read_table
+from werkzeug import Response
+from werkzeug.exceptions import NotFound
+
+from .._core.worker_info import WorkerInfo
+from .._launcher.readings import PoolReading, ServerReading
+from .._protocol.report import ActionTotals
+from ._page import PageRequest
 
 HOST = os.uname().nodename
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Calls that have ended. The page's script draws charts from one reading after another."""
+class Series:
+    """Totals at one moment. The page's script draws charts from one reading after another."""
 
     key: str
     calls: int
     errors: int
     seconds: float
+    refused: int
+
+    @classmethod
+    def sum_of(cls, key: str, actions: list[ActionTotals], refused: int = 0) -> "Series":
+        calls = sum(each.calls for each in actions)
+        errors = sum(each.errors + each.timeouts for each in actions)
+        return cls(key, calls, errors, round(sum(each.seconds for each in actions), 6), refused)
 
     @property
     def reading(self) -> dict[str, float]:
-        return {
-            "time": round(time.time(), 3),
-            "calls": self.calls,
-            "errors": self.errors,
-            "seconds": round(self.seconds, 6),
-        }
+        totals = {name: value for name, value in vars(self).items() if name != "key"}
+        return {"time": round(time.time(), 3), **totals}
 
 
 @dataclass(frozen=True)
 class PoolView:
-    """A pool at one moment. If it cannot be read, `problem` says why."""
+    """A pool in one server. `reading` is None if no server runs it."""
 
     name: str
-    problem: str | None = None
-    server_pid: int | None = None
-    waiting: int = 0
-    refused: int = 0
-    workers: list[dict[str, Any]] = field(default_factory=list)
-    totals: Totals | None = None
-    actions: dict[str, Totals] = field(default_factory=dict)
+    reading: PoolReading | None = None
+    is_reloading: bool = False
+    #: Workers from before a reload that are still in a call.
+    old_workers: list[WorkerInfo] = field(default_factory=list)
 
-    @property
-    def live(self) -> int:
-        return sum(worker["state"] in ("idle", "busy") for worker in self.workers)
+    def slots(self) -> list[tuple[int, WorkerInfo | None]]:
+        """Each worker, and None for each that the pool should have and has not."""
+        assert self.reading
+        workers = {worker.index: worker for worker in self.reading.workers}
+        return sorted((dict.fromkeys(range(self.reading.size)) | workers).items())
 
-    @property
-    def busy(self) -> int:
-        return sum(worker["state"] == "busy" for worker in self.workers)
+    def totals(self) -> Series:
+        assert self.reading
+        key = f"{HOST}/{self.reading.server_pid}/{self.name}"
+        return Series.sum_of(key, [*self.reading.actions.values()], self.reading.refused)
+
+    def actions(self) -> dict[str, Series]:
+        assert self.reading
+        key, actions = self.totals().key, sorted(self.reading.actions.items())
+        return {action: Series.sum_of(f"{key}/{action}", [each]) for action, each in actions}
 
 
-def read_invokers(invokers: list[SyncInvoker[Any]]) -> list[PoolView]:
-    """The pools that this process calls."""
+class ServerPages:
+    """The views that read this host's servers. With `names` None, they show every pool."""
+
+    def __init__(self, read: Callable[[], list[ServerReading]], names: list[str] | None) -> None:
+        self._read = read
+        self._names = names
+
+    def views(self) -> dict[str, Callable[..., Response]]:
+        pools = {} if self._names == [] else {"pools": self.pools}
+        return {**pools, "blocking": self.blocking}
+
+    def summary(self) -> dict[str, Any]:
+        servers = self._read()
+        found = (pool.name for server in servers for pool in server.pools)
+        names = dict.fromkeys(found if self._names is None else self._names)
+        pools = [view for name in names for view in _views_of(name, servers) or [PoolView(name)]]
+        return {"host": HOST, "servers": servers, "pools": pools}
+
+    def pools(self, request: PageRequest) -> Response:
+        name, values = request.http.args.get("name"), self.summary()
+        values["pools"] = [pool for pool in values["pools"] if name in (None, pool.name)]
+        if name is not None and not values["pools"]:
+            raise NotFound(f"This dashboard has no pool {name!r}.")
+        return request.page("pools", "pools", refresh=1, **values)
+
+    def blocking(self, request: PageRequest) -> Response:
+        servers = [server for server in self._read() if server.report_blocking is not None]
+        return request.page("blocking", "blocking", refresh=1, host=HOST, servers=servers)
+
+
+def _views_of(name: str, servers: list[ServerReading]) -> list[PoolView]:
     views = []
-    for invoker in invokers:
-        name = definition_of(invoker).settings.name
-        try:
-            views.append(_view(name, read_table(client_of(invoker).table)))
-        except PoolUnavailable as error:
-            views.append(PoolView(name, str(error)))
-    return views
-
-
-def read_servers(names: list[str], temp_dir: str | None) -> list[PoolView]:
-    """The pools with these names, in each of this user's servers."""
-    # After a reload, a server's last pool of a name is its current one.
-    current = {(pool.name, pool.server_pid): pool for pool in find_pools(temp_dir)}
-    views = []
-    for name in names:
-        found = read_pools([pool for pool in current.values() if pool.name == name])
-        views += [_view(name, reading) for _, reading in found] or [
-            PoolView(name, "No server of this user runs this pool.")
+    for server in servers:
+        old = [worker for pool in server.retired if pool.name == name for worker in pool.workers]
+        busy = [worker for worker in old if worker.state == "busy"]
+        views += [
+            PoolView(name, pool, bool(server.starting), busy)
+            for pool in server.pools
+            if pool.name == name
         ]
     return views
-
-
-def _view(name: str, reading: dict[str, Any]) -> PoolView:
-    server_pid = reading.get("server_pid")
-    key = f"{HOST}/{server_pid or ''}/{name}"
-    actions = {
-        action: Totals(
-            f"{key}/{action}", each["calls"], each["errors"] + each["timeouts"], each["seconds"]
-        )
-        for action, each in sorted(reading["actions"].items())
-    }
-    totals = Totals(
-        key,
-        sum(each.calls for each in actions.values()),
-        sum(each.errors for each in actions.values()),
-        sum(each.seconds for each in actions.values()),
-    )
-    waiting, refused, workers = reading["waiting"], reading["refused"], reading["workers"]
-    return PoolView(name, None, server_pid, waiting, refused, workers, totals, actions)

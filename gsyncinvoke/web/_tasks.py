@@ -19,7 +19,7 @@ from ..tasks._model import CHANGES
 from ..tasks._stats import TaskReport, TaskStats
 from ..tasks._values import check_label, check_status, display_json
 from ._export import failures_as_csv
-from ._visit import Visit
+from ._page import PageRequest
 
 T = TypeVar("T")
 
@@ -58,9 +58,9 @@ class TaskPages:
         except ServiceUnavailable as error:
             return {"problem": error.description}
 
-    def tasks(self, visit: Visit) -> Response:
-        admin, filters = self._admin, self._filters(visit)
-        before, after = _number(visit, "before"), _number(visit, "after")
+    def tasks(self, request: PageRequest) -> Response:
+        admin, filters = self._admin, self._filters(request)
+        before, after = request.number("before"), request.number("after")
         # One more than a page, to learn whether there is another.
         find = partial(admin.find, _PAGE + 1, before=before, after=after, **filters)
         rows, stats, now = self._read(lambda: (find(), self._stats(), admin.now()))
@@ -69,17 +69,17 @@ class TaskPages:
             rows, has_newer, has_older = rows[:_PAGE], before is not None, has_more
         else:
             rows, has_newer, has_older = rows[-_PAGE:], has_more, True
-        link = partial(visit.url, "tasks", **filters)
+        link = partial(request.url, "tasks", **filters)
         links = {
             "Newest": (has_newer or after is not None) and link(),
             "Newer": rows and has_newer and link(after=rows[0].id),
             "Older": rows and has_older and link(before=rows[-1].id),
         }
         values = {"tasks": rows, "stats": stats, "now": now, "names": admin.names}
-        return visit.page("tasks", "tasks", refresh=2, filters=filters, links=links, **values)
+        return request.page("tasks", "tasks", refresh=2, filters=filters, links=links, **values)
 
-    def _filters(self, visit: Visit) -> dict[str, Any]:
-        given = visit.request.args
+    def _filters(self, request: PageRequest) -> dict[str, Any]:
+        given = request.http.args
         # An owner is kept as it is: a space may be part of it.
         name, owner, status = given.get("name", "").strip(), given.get("owner"), given.get("status")
         try:
@@ -91,8 +91,8 @@ class TaskPages:
             raise BadRequest(str(error)) from None
         return {"name": name or None, "owner": owner or None, "status": status}
 
-    def task(self, visit: Visit, task_id: int) -> Response:
-        admin, after = self._admin, _number(visit, "after")
+    def task(self, request: PageRequest, task_id: int) -> Response:
+        admin, after = self._admin, request.number("after")
         start = -1 if after is None else after
         report, rows = self._read(
             lambda: (
@@ -101,8 +101,8 @@ class TaskPages:
             )
         )
         task, rate = report.task, self._rate(report)
-        link = partial(visit.url, "task", task_id=task_id)
-        return visit.page(
+        link = partial(request.url, "task", task_id=task_id)
+        return request.page(
             "task",
             "tasks",
             refresh=1,
@@ -132,20 +132,20 @@ class TaskPages:
         seconds = ((task.ended_at or report.now) - (task.started_at or report.now)).total_seconds()
         return ended / seconds if seconds > 0 else None
 
-    def export(self, visit: Visit, task_id: int) -> Response:
+    def export(self, request: PageRequest, task_id: int) -> Response:
         self._read(lambda: self._admin.queue.get(task_id))
         # An error in mid-stream breaks the connection, so a short file never passes for whole.
         chunks = failures_as_csv(partial(self._admin.failures, task_id))
         name = f'attachment; filename="task-{task_id}-failures.csv"'
         return Response(chunks, mimetype="text/csv", headers={"Content-Disposition": name})
 
-    def confirm(self, visit: Visit, task_id: int, verb: str) -> Response:
+    def confirm(self, request: PageRequest, task_id: int, verb: str) -> Response:
         report = self._read(lambda: self._admin.report(task_id))
         if verb not in _verbs(report):
-            return visit.redirect("task", task_id=task_id)
-        return visit.page("confirm", "tasks", refresh=None, task=report.task, verb=verb)
+            return request.redirect("task", task_id=task_id)
+        return request.page("confirm", "tasks", refresh=None, task=report.task, verb=verb)
 
-    def change(self, visit: Visit, task_id: int, verb: str) -> Response:
+    def change(self, request: PageRequest, task_id: int, verb: str) -> Response:
         queue = self._admin.queue
         with _database_errors(_UNCERTAIN):
             before = queue.get(task_id)
@@ -158,24 +158,24 @@ class TaskPages:
                     raise Conflict(f"Task {task_id} has no failed item that is safe to retry.")
             elif not getattr(queue, verb)(task_id):
                 raise Conflict(f"Cannot {verb} task {task_id}: it is {queue.get(task_id).status}.")
-        return visit.redirect("task", task_id=task_id, notice=verb)
+        return request.redirect("task", task_id=task_id, notice=verb)
 
-    def schedules(self, visit: Visit) -> Response:
+    def schedules(self, request: PageRequest) -> Response:
         found, now = self._read(lambda: (self._admin.schedules(), self._admin.now()))
-        return visit.page("schedules", "schedules", refresh=2, schedules=found, now=now)
+        return request.page("schedules", "schedules", refresh=2, schedules=found, now=now)
 
-    def run_schedule(self, visit: Visit) -> Response:
-        if (name := visit.request.form.get("name", "")) not in self._admin.config.schedules:
+    def run_schedule(self, request: PageRequest) -> Response:
+        if (name := request.http.form.get("name", "")) not in self._admin.config.schedules:
             raise NotFound("There is no such schedule.")
         with _database_errors(_UNCERTAIN):
             task_id, is_new = self._admin.run_schedule(name)
-        return visit.redirect(
+        return request.redirect(
             "task", task_id=task_id, notice="submitted" if is_new else "unfinished"
         )
 
-    def dispatchers(self, visit: Visit) -> Response:
+    def dispatchers(self, request: PageRequest) -> Response:
         found, now = self._read(lambda: (self._admin.dispatchers(), self._admin.now()))
-        return visit.page("dispatchers", "dispatchers", refresh=2, dispatchers=found, now=now)
+        return request.page("dispatchers", "dispatchers", refresh=2, dispatchers=found, now=now)
 
     def _stats(self) -> TaskStats:
         """Counting a huge backlog is slow. Open pages may then take a tenth of the time for it."""
@@ -213,14 +213,6 @@ def _verbs(report: TaskReport) -> set[str]:
     if not (has_rest or report.may_have_certain):
         verbs.discard("retry")
     return verbs
-
-
-def _number(visit: Visit, name: str) -> int | None:
-    if (text := visit.request.args.get(name)) is None:
-        return None
-    if not (text.isdecimal() and len(text) <= 18):
-        raise BadRequest(f"{name} must be a whole number.")
-    return int(text)
 
 
 def _shown(value: object, indent: int | None = None) -> str:

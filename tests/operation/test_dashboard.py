@@ -7,10 +7,11 @@ import re
 import threading
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from werkzeug.test import Client
+from pages import link, listed, post, visitor, words
 
 import gsyncinvoke.web
 from gsyncinvoke import ConfigError, SyncInvoker
@@ -18,37 +19,14 @@ from gsyncinvoke.tasks import TaskQueue, _admin
 from gsyncinvoke.tasks._values import to_json
 from gsyncinvoke.web import dashboard
 from gsyncinvoke.web._app import _ROUTES
-from gsyncinvoke.web._formats import duration
+from gsyncinvoke.web._export import failures_as_csv
+from gsyncinvoke.web._page import duration
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp; 北京 {{ 7*7 }}"
 PATHS = [
     (method, re.sub("<any.*>", "cancel", path).replace("<int:task_id>", "1"))
     for method, path, _ in _ROUTES
 ]
-
-
-def visitor(*sources, access="write"):
-    return Client(dashboard(*sources, authorize=lambda _: access))
-
-
-def words(response, status=200):
-    assert response.status_code == status, response.text
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", response.text)).split())
-
-
-def post(client, path, headers=(), **form):
-    client.get("/nowhere")
-    form.setdefault("csrf", client.get_cookie("gsyncinvoke_csrf").value)
-    return client.post(path, data=form, headers=dict(headers), follow_redirects=True)
-
-
-def listed(response):
-    return [int(number) for number in re.findall(r'<tr id="task-(\d+)"', response.text)]
-
-
-def link(response, name):
-    found = re.search(f'id="page-{name}" href="([^"#]*)', response.text)
-    return found and html.unescape(found[1])
 
 
 def add_failures(shop, task_id, rows):
@@ -190,18 +168,18 @@ def test_search_and_paging(shop):
     client = visitor(shop.tasks)
     first = client.get("/tasks")
     assert "pending 59 running 0 paused 0 done 0 failed 0 cancelled 1" in words(first)
-    second = client.get(link(first, "older"))
-    third = client.get(link(second, "older"))
+    second = client.get(link(first, "page-older"))
+    third = client.get(link(second, "page-older"))
     assert listed(first) + listed(second) + listed(third) == list(range(60, 0, -1))
-    assert (link(first, "newer"), link(third, "older")) == (None, None)
-    assert listed(client.get(link(third, "newer"))) == listed(second)
+    assert (link(first, "page-newer"), link(third, "page-older")) == (None, None)
+    assert listed(client.get(link(third, "page-newer"))) == listed(second)
     assert listed(client.get("/tasks?name=+count&owner=&status=")) == [60, 50, 40, 30, 20, 10]
     assert listed(client.get("/tasks?name=Count&owner=shop+0&status=canceled")) == [20]
     assert listed(client.get("/tasks?name=Count&owner=shop+0&before=40")) == [30, 20, 10]
     for query in ("status=canceled", "name=Count&status=canceled", "owner=shop+0&status=canceled"):
         assert listed(client.get(f"/tasks?{query}")) == [20]
     odd = client.get("/tasks?owner=shop+1")
-    assert listed(client.get(link(odd, "older"))) == [9, 7, 5, 3, 1]
+    assert listed(client.get(link(odd, "page-older"))) == [9, 7, 5, 3, 1]
 
 
 def test_steering_a_task(shop):
@@ -276,19 +254,39 @@ def test_failed_items_are_paged_and_exported_as_text(shop):
     add_failures(shop, shop.submit(), rows)
     client = visitor(shop.tasks)
     first = client.get("/tasks/1")
-    second = client.get(link(first, "next"))
+    second = client.get(link(first, "page-next"))
     numbers = re.findall(r'id="item-(\d+)"', first.text + second.text)
-    assert (numbers, link(second, "next")) == (list(map(str, range(39))), None)
+    assert (numbers, link(second, "page-next")) == (list(map(str, range(39))), None)
 
     response = client.get("/tasks/1/failures.csv")
     assert "Content-Length" not in response.headers
     assert list(csv.reader(io.StringIO(response.data.decode("utf-8-sig"), newline=""))) == [
         ["item", "error", "in_doubt"],
-        *([f"'{cell}", f"'{cell}", "yes"] for cell in cells),
-        ["'-5", 'a "b",\nc', "no"],
+        *([f"'{cell}", f"'{cell}", "yes"] for cell in cells[:-1]),
+        ["'\r'=1", "'\r'=1", "yes"],
+        ["-5", 'a "b",\nc', "no"],
         ['{"é": "1.10"}', "北京\\x00", "no"],
         *([str(number), "no", "no"] for number in range(30)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("item", "cell"),
+    [
+        ("a;=1+1;b", "a;'=1+1;b"),
+        ('a; "@b\n-c; d', "a;' \"@b\n'-c; d"),
+        *((text, f"'{text}") for text in ("007123", "1.10", "12e3", "3-4", "1,5", "1" * 19)),
+        (10**18, f"'{10**18}"),
+        *((plain, str(plain)) for plain in (-5, -0.25, Decimal("-1.10"), 10**14, "120", "1.5")),
+        ("2030-01-31", "2030-01-31"),
+    ],
+)
+def test_a_spreadsheet_neither_runs_nor_changes_a_cell(item, cell):
+    row = SimpleNamespace(number=0, item=item, error=str(item), in_doubt=False)
+    text = b"".join(failures_as_csv(lambda after, _: [row] * (after < 0))).decode("utf-8-sig")
+    assert list(csv.reader(io.StringIO(text, newline="")))[1][0] == cell
+    for cells in csv.reader(io.StringIO(text, newline=""), delimiter=";"):
+        assert not any(re.match(r"\s*([=+@]|-\D)", each) for each in cells)
 
 
 def test_pools_show_while_the_database_is_down(serve, sandbox):

@@ -13,6 +13,7 @@ const duration = (value) => (value < 0.9995 ? `${+(value * 1000).toPrecision(3)}
 const CHARTS = {
   calls: [(step) => step.calls / step.time, perSecond],
   errors: [(step) => step.errors / step.time, perSecond],
+  refused: [(step) => step.refused / step.time, perSecond],
   latency: [(step) => (step.calls ? step.seconds / step.calls : null), duration],
 };
 

@@ -9,6 +9,7 @@ const toggle = document.getElementById("live");
 const banner = document.getElementById("stale");
 let updatedAt = new Date();
 let isPaused = false;
+let isLeaving = false;
 let problem = "";
 
 // Nodes are changed in place, so that focus, selection and scrolling stay. An element with an id
@@ -54,6 +55,8 @@ async function refresh() {
   if (!response.ok || !fresh) {
     return page.getElementById("problem")?.textContent ?? `The server answered with status ${response.status}.`;
   }
+  // The form that is being sent must stay as the user saw it.
+  if (isLeaving) return "";
   const hadFocus = main.contains(document.activeElement);
   patch(main, fresh);
   if (hadFocus && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
@@ -78,6 +81,21 @@ const url = new URL(location.href);
 for (const name of ["token", "notice"]) url.searchParams.delete(name);
 history.replaceState(null, "", url);
 setTimeout(() => document.getElementById("notice").replaceChildren(), NOTICE_TIME);
+
+// The server also ignores a repeated change. This spares it the second request.
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (isLeaving) event.preventDefault();
+  isLeaving = true;
+  // The user may stop the request.
+  setTimeout(() => (isLeaving = false), REQUEST_TIMEOUT);
+});
+
+// After Back, a browser puts back what was typed last, which is not what these rows match.
+addEventListener("pageshow", (event) => {
+  isLeaving = false;
+  if (event.persisted) document.getElementById("search")?.reset();
+});
 
 if (main.dataset.refresh) {
   toggle.hidden = false;
