@@ -68,9 +68,9 @@ class DatabaseServer:
         except sa.exc.OperationalError:
             return False
 
-    def new_database(self):
+    def new_database(self, options=""):
         self._count += 1
-        execute(self.url(self.first_database), f"CREATE DATABASE test{self._count}")
+        execute(self.url(self.first_database), f"CREATE DATABASE test{self._count} {options}")
         return self.url(f"test{self._count}")
 
     def remove(self):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 from .._core.settings import MAX_WORKERS, check_count, check_seconds
 from ._schedule import Schedule
 
@@ -53,10 +53,12 @@ class Options:
             check_count(f"{name}.pause_after", self.pause_after, 1)
         check_seconds(f"{name}.item_timeout", self.item_timeout)
         check_seconds(f"{name}.start_timeout", self.start_timeout)
-        check_seconds(f"{name}.retry_delay", self.retry_delay, zero=True)
-        for flag in ("idempotent", "spread"):
+        delays = self.retry_delay
+        for delay in delays if isinstance(delays, (list, tuple)) and delays else [delays]:
+            check_seconds(f"{name}.retry_delay", delay, zero=True)
+        for flag in ("idempotent", "spread", "result"):
             if not isinstance(value := getattr(self, flag), bool):
-                raise ConfigError(f"{name}.{flag} is {value!r}. Set it to True or False.")
+                raise ConfigError(f"{name}.{flag} is {quote(value)}. Set it to True or False.")
         rate = self.rate
         if rate is not None and (
             isinstance(rate, bool)
@@ -64,7 +66,7 @@ class Options:
             or not 1 / LONGEST_WAIT <= rate < math.inf
         ):
             raise ConfigError(
-                f"{name}.rate is {rate!r}. Set it to a number of items a second, above 0. "
+                f"{name}.rate is {quote(rate)}. Set it to a number of items a second, above 0. "
                 "For 30 a minute, write 30 / 60."
             )
 
@@ -103,6 +105,13 @@ class QueueConfig:
     @property
     def has_jobs(self) -> bool:
         return bool(self.other_jobs) or any(each.is_job for each in self.options.values())
+
+    def check_queue(self, queue: object) -> None:
+        if not isinstance(queue, str) or queue not in self.job_workers:
+            raise ConfigError(
+                f"There is no queue named {quote(queue)}, only {', '.join(self.job_workers)}. Give "
+                "each its workers: TaskQueue(job_workers={'default': 2, 'slow': 1})."
+            )
 
     def serving_only(self, queues: Collection[str]) -> "QueueConfig":
         """For a dispatcher that serves these named queues. Tasks belong to the default one."""

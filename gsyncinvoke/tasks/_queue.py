@@ -1,21 +1,22 @@
 """TaskQueue: what the user's code holds."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from .._core import discovery, integration
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 from .._core.settings import MAX_WORKERS, check_count, check_seconds
 from .._os.log import log
 from . import _values as values
 from ._access import Access
-from ._config import LARGEST_INTEGER, Options, QueueConfig
+from ._config import DEFAULT_QUEUE, LARGEST_INTEGER, Options, QueueConfig
 from ._job import Job
-from ._model import ItemFailure, TaskInfo, TaskStatus
+from ._model import FINISHED, ItemFailure, TaskInfo, TaskStatus
 from ._registry import Registry
 from ._schedule import Schedule
 from ._stats import TaskStats
@@ -24,20 +25,26 @@ from ._task import Task
 if TYPE_CHECKING:
     import sqlalchemy
 
+    from ._db.store import Store
+
 T = TypeVar("T", bound=type[Task])
 P = ParamSpec("P")
 R = TypeVar("R")
+Exceptions = type[BaseException] | Sequence[type[BaseException]]
 
 _LONGEST_LEASE = 86400
+# `wait` pauses for a tenth of the time that it has waited, within these.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 _BARE: Any = object()
 
 
 class TaskQueue:
     """Tasks and jobs, kept in the database at `url`, and there in `schema` if that is set.
 
-    A dispatcher runs up to `processes` tasks and `job_workers` jobs at once. A process that is
-    silent for `lease` seconds loses its task to another. `integrations` surround ``items()``, each
-    item and each job.
+    A dispatcher runs up to `processes` tasks at once, and `job_workers` jobs: a number, or one for
+    each named queue. A process that is silent for `lease` seconds loses its task to another.
+    `integrations` surround ``items()``, each item and each job. Dispatchers prune what ended longer
+    ago than `keep`, which may differ for each finished status.
     """
 
     def __init__(
@@ -46,23 +53,29 @@ class TaskQueue:
         *,
         processes: int = 4,
         lease: float = 30.0,
-        job_workers: int = 2,
+        job_workers: int | Mapping[str, int] = 2,
         schema: str | None = None,
         integrations: Iterable[integration.Entry] = (),
+        keep: timedelta | Mapping[str, timedelta] | Mapping[TaskStatus, timedelta] | None = None,
     ) -> None:
         url = _check_url(url)
         check_count("processes", processes, 1, MAX_WORKERS)
-        check_count("job_workers", job_workers, 1, MAX_WORKERS)
         check_seconds("lease", lease)
         values.check_label("schema", schema)
         if schema is not None and (not schema or url.startswith("sqlite")):
             raise ConfigError(
-                f"schema is {schema!r}. Name a schema of PostgreSQL or a database of MySQL. "
+                f"schema is {quote(schema)}. Name a schema of PostgreSQL or a database of MySQL. "
                 "With SQLite, leave it out."
             )
         lease = min(lease, _LONGEST_LEASE)
         self._config = QueueConfig(
-            url, os.getcwd(), processes, lease, {"default": job_workers}, schema
+            url,
+            os.getcwd(),
+            processes,
+            lease,
+            _check_workers(job_workers),
+            schema,
+            keep=_check_keep(keep),
         )
         self._registry = Registry(self._config, integrations)
         check = partial(integration.check_queue, self._registry.integrations, url)
@@ -70,7 +83,7 @@ class TaskQueue:
 
         def configure() -> dict[str, Any]:
             check()
-            return asdict(self._config)
+            return asdict(self._access.config())
 
         discovery.announce(
             discovery.ServiceDefinition(
@@ -88,13 +101,15 @@ class TaskQueue:
     def register(
         self,
         *,
+        name: str | None = ...,
         concurrency: int | None = ...,
         item_timeout: float | None = ...,
         idempotent: bool | None = ...,
         threads: int = ...,
         rate: float | None = ...,
         retries: int = ...,
-        retry_delay: float = ...,
+        retry_delay: float | Sequence[float] = ...,
+        retry_on: Exceptions = ...,
         pause_after: int | None = ...,
         version: int = ...,
         spread: bool = ...,
@@ -106,13 +121,15 @@ class TaskQueue:
         self,
         kind: Any = _BARE,
         *,
+        name: str | None = None,
         concurrency: int | None = None,
         item_timeout: float | None = None,
         idempotent: bool | None = None,
         threads: int = Options.threads,
         rate: float | None = None,
         retries: int = Options.retries,
-        retry_delay: float = 1.0,
+        retry_delay: float | Sequence[float] = 1.0,
+        retry_on: Exceptions = (Exception,),
         pause_after: int | None = None,
         version: int = Options.version,
         spread: bool = False,
@@ -120,11 +137,11 @@ class TaskQueue:
         start_timeout: float = Options.start_timeout,
         max_items: int = Options.max_items,
     ) -> Any:
-        """A class decorator, bare or with options. The task's name is the class's name."""
-        given = {name: value for name, value in locals().items() if hasattr(Options, name)}
+        """A class decorator, bare or with options. Without `name`, it has the class's name."""
+        given = _options_in(locals())
 
         def add(kind: T) -> T:
-            self._registry.add_task(kind, given)
+            self._registry.add_task(kind, name, given)
             return kind
 
         return add if kind is _BARE else add(kind)
@@ -135,35 +152,44 @@ class TaskQueue:
     def job(
         self,
         *,
+        name: str | None = ...,
         retries: int = ...,
-        retry_delay: float = ...,
+        retry_delay: float | Sequence[float] = ...,
+        retry_on: Exceptions = ...,
         rate: float | None = ...,
         version: int = ...,
         item_timeout: float = ...,
         idempotent: bool = ...,
+        queue: str = ...,
+        result: bool = ...,
     ) -> Callable[[Callable[P, R]], Job[P, R]]: ...
     def job(
         self,
         function: Any = _BARE,
         *,
+        name: str | None = None,
         retries: int = Options.retries,
-        retry_delay: float = 1.0,
+        retry_delay: float | Sequence[float] = 1.0,
+        retry_on: Exceptions = (Exception,),
         rate: float | None = None,
         version: int = Options.version,
         item_timeout: float = Options.item_timeout,
         idempotent: bool = False,
+        queue: str = DEFAULT_QUEUE,
+        result: bool = True,
     ) -> Any:
-        """A function decorator, bare or with options. The job's name is the function's name."""
-        given = {name: value for name, value in locals().items() if hasattr(Options, name)}
+        """A function decorator, bare or with options. Without `name`, it has the function's."""
+        given = _options_in(locals())
 
         def add(function: Callable[P, R]) -> Job[P, R]:
-            name = getattr(function, "__name__", "")
-            if isinstance(function, type) or not (callable(function) and name.isidentifier()):
+            own = getattr(function, "__name__", "")
+            if isinstance(function, type) or not (callable(function) and own.isidentifier()):
                 raise ConfigError(
-                    f"{function!r} is not a function with a name. Put @tasks.job above a def, and "
-                    "give options by keyword."
+                    f"{quote(function)} is not a function with a name. Put @tasks.job above a "
+                    "def, and give options by keyword."
                 )
-            job = Job(function, self.submit)
+            submit = partial(self._submit, is_checked=True)
+            job = Job(function, own if name is None else name, submit, self._config.check_queue)
             self._registry.add_job(job, given)
             return job
 
@@ -172,7 +198,7 @@ class TaskQueue:
     def schedule(
         self,
         task_or_job: type[Task] | Job[..., Any] | str,
-        cron: str,
+        cron: str | timedelta,
         params: Any = None,
         *,
         tz: str = "UTC",
@@ -181,13 +207,13 @@ class TaskQueue:
     ) -> None:
         """Have the dispatchers submit a task or job at each tick of `cron`. Call it at import.
 
-        `name` tells apart several schedules of one task.
+        A timedelta ticks at its multiples since 1970. `name` tells apart several schedules of one
+        task.
         """
         values.check_label("name", name)
         values.check_label("owner", owner)
         row = {**self._registry.make_row(task_or_job, params), "owner": owner}
-        schedule = Schedule(cron, str(tz), row)
-        schedule.check()
+        schedule = Schedule.of(cron, str(tz), row)
         if self._config.schedules.setdefault(name or schedule.task, schedule) != schedule:
             raise ConfigError(
                 f"Two schedules are named {name or schedule.task!r}. Give each its own name=..."
@@ -200,9 +226,9 @@ class TaskQueue:
         *,
         owner: str | None = None,
         key: str | None = None,
-        run_at: datetime | None = None,
+        run_at: datetime | timedelta | None = None,
         priority: int = 0,
-        connection: "sqlalchemy.Connection | None" = None,
+        connection: object = None,
         lock: str | None = None,
     ) -> int:
         """Store a task or job and return its id. A higher `priority` starts sooner.
@@ -211,28 +237,26 @@ class TaskQueue:
         Tasks with the same `lock` run one at a time, oldest first. With `connection`, the task is
         stored in that connection's transaction.
         """
-        row = self._registry.make_row(task, params)
-        for name, label in (("owner", owner), ("key", key), ("lock", lock)):
-            values.check_label(name, label)
-        check_count("priority", priority, -LARGEST_INTEGER, LARGEST_INTEGER)
-        stamp = 0 if run_at is None else values.to_milliseconds(run_at)
-        row.update(owner=owner, task_key=key, lock_name=lock, priority=priority, run_at=stamp)
-        if connection is None:
-            task_id = self._access.run("write", lambda store: store.submit(row))
-        else:
-            task_id = self._access.submit_within(connection, row)
-        if key is not None and task_id == self._registry.running_id:
-            log.warning(
-                "Task %d submitted %s under its own key %r while it runs, so nothing was stored. "
-                "Submit it from an on_end job, or use lock= or tasks.schedule().",
-                *(task_id, row["name"], key),
-            )
-        return task_id
+        return self._submit(task, params, owner, key, run_at, priority, connection, lock)
 
     def get(self, task_id: int) -> TaskInfo:
         """The task as it is now. Raises TaskNotFound, as every method that takes an id does."""
         task_id = values.check_id(task_id)
         return self._access.run("read", lambda store: store.get(task_id))
+
+    def wait(self, task_id: int, timeout: float) -> TaskInfo:
+        """The task once it is done, failed or cancelled. Raises TimeoutError after `timeout` s."""
+        task_id, began = values.check_id(task_id), monotonic()
+        check_seconds("timeout", timeout, zero=True)
+        while (info := self._access.run("wait", lambda s: s.get(task_id))).status not in FINISHED:
+            if (waited := monotonic() - began) >= timeout:
+                raise TimeoutError(
+                    f"Task {task_id} is still {info.status} after {timeout:g} s. "
+                    f"`gsyncinvoke tasks show {task_id}` says what it waits for."
+                )
+            pause = min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._access.sleep(min(pause, timeout - waited))
+        return info
 
     def search(
         self,
@@ -244,7 +268,7 @@ class TaskQueue:
         name: type[Task] | Job[..., Any] | str | None = None,
     ) -> list[TaskInfo]:
         """Tasks and jobs, the newest first. `status` is one status or several."""
-        wanted = {"owner": owner, "name": name.__name__ if isinstance(name, (type, Job)) else name}
+        wanted = {"owner": owner, "name": self._registry.find_name(name)}
         for column, label in wanted.items():
             values.check_label(column, label)
         _check_page(offset, limit)
@@ -262,9 +286,13 @@ class TaskQueue:
 
     def stats(self) -> TaskStats:
         """Counts for the whole queue. The cost does not grow with the finished tasks."""
-        from ._db import reports
 
-        return self._access.run("read", lambda store: store.database.run(reports.totals))[0]
+        def read(store: "Store") -> TaskStats:
+            from ._db import reports
+
+            return store.database.run(reports.totals)[0]
+
+        return self._access.run("read", read)
 
     def pause(self, task_id: int) -> bool:
         """Start no more items; running ones finish. False: it was not pending or running."""
@@ -288,13 +316,38 @@ class TaskQueue:
 
     def prune(self, older_than: timedelta) -> int:
         """Delete the tasks and jobs that ended at least that long ago, and return their number."""
-        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
-            raise ConfigError(
-                f"older_than is {older_than!r}. Pass a timedelta of zero or more, such as "
-                "timedelta(days=30)."
-            )
-        seconds = older_than.total_seconds()
+        seconds = values.check_age("older_than", older_than)
         return self._access.run("write", lambda store: store.prune(seconds))
+
+    def _submit(
+        self,
+        task: object,
+        params: Any,
+        owner: str | None = None,
+        key: str | None = None,
+        run_at: datetime | timedelta | None = None,
+        priority: int = 0,
+        connection: object = None,
+        lock: str | None = None,
+        queue: str | None = None,
+        is_checked: bool = False,
+    ) -> int:
+        row = self._registry.make_row(task, params, is_checked=is_checked)
+        for name, label in (("owner", owner), ("key", key), ("lock", lock)):
+            values.check_label(name, label)
+        check_count("priority", priority, -LARGEST_INTEGER, LARGEST_INTEGER)
+        row.update(values.start_time(run_at), priority=priority)
+        row.update(owner=owner, task_key=key, lock_name=lock)
+        if queue is not None:
+            row["queue"] = queue
+        task_id = self._access.submit(row, connection)
+        if key is not None and task_id == self._registry.running_id:
+            log.warning(
+                "Task %d submitted %s under its own key %r while it runs, so nothing was stored. "
+                "Submit it from an on_end job, or use lock= or tasks.schedule().",
+                *(task_id, row["name"], key),
+            )
+        return task_id
 
     def _change(self, task_id: int, verb: str) -> bool:
         task_id = values.check_id(task_id)
@@ -304,6 +357,32 @@ class TaskQueue:
 def include_name(name: str | None, type_: str, parent_names: object = None) -> bool:
     """Pass it to Alembic's ``context.configure``, so that autogenerate ignores the task tables."""
     return not (type_ == "table" and name is not None and name.startswith("gsyncinvoke_"))
+
+
+def _options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in arguments.items() if hasattr(Options, k) or k == "retry_on"}
+
+
+def _check_workers(job_workers: Any) -> dict[str, int]:
+    if not isinstance(job_workers, Mapping):
+        check_count("job_workers", job_workers, 1, MAX_WORKERS)
+        return {DEFAULT_QUEUE: job_workers}
+    if not job_workers:
+        raise ConfigError("job_workers is empty. Give a number, or a dict such as {'default': 2}.")
+    for name, count in job_workers.items():
+        values.check_name("A queue's name", name)
+        check_count(f"job_workers[{name!r}]", count, 1, MAX_WORKERS)
+    return dict(job_workers)
+
+
+def _check_keep(keep: Any) -> dict[str, float]:
+    ages = (
+        keep if isinstance(keep, Mapping) else {} if keep is None else dict.fromkeys(FINISHED, keep)
+    )
+    for status in map(values.check_status, ages):
+        if status not in FINISHED:
+            raise ConfigError(f"keep names {status}. Only {', '.join(FINISHED)} tasks are pruned.")
+    return {values.check_status(k).value: values.check_age("keep", age) for k, age in ages.items()}
 
 
 def _check_url(url: object) -> str:

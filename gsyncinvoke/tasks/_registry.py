@@ -1,25 +1,27 @@
 """The task classes and jobs of a queue, and the checks on them."""
 
+import contextlib
 import difflib
 import inspect
 import json
+import sys
 import weakref
-from collections.abc import Iterable
-from dataclasses import fields
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from .._core import integration
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, InvokeTimeout, WorkerLost, quote
+from .._integrations import load_integrations
 from .._os.log import log
-from ._config import Options, QueueConfig
+from ._config import DEFAULT_QUEUE, Options, QueueConfig
 from ._job import Job
 from ._task import Task
-from ._values import to_json
+from ._values import check_name, to_json
 
 Work = type[Task] | Job[..., Any]
 
 _ATTRIBUTES = ("concurrency", "item_timeout", "idempotent")
-_OPTIONS = [each.name for each in fields(Options) if each.name != "is_job"]
 # What other queues call the same options.
 _OTHER_NAMES = {
     "max_retries": "retries",
@@ -30,6 +32,7 @@ _OTHER_NAMES = {
     "time_limit": "item_timeout",
     "max_workers": "concurrency",
 }
+_CLASS_PARTS = ("__dict__", "__weakref__", "__annotations__", "__static_attributes__")
 _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 # Here a worker finds its queue, after it has imported the user's modules.
@@ -41,95 +44,190 @@ class Registry:
 
     def __init__(self, config: QueueConfig, integrations: Iterable[integration.Entry]) -> None:
         self._config = config
-        self.integrations = integration.load(integrations)
+        self.integrations = load_integrations(integrations)
         self.work: dict[str, Work] = {}
+        self.retry_on: dict[str, tuple[type[BaseException], ...]] = {}
+        # For each name, the module that was running when it was registered, and that run's code.
+        self._origins: dict[str, tuple[str, CodeType]] = {}
+        #: Imports the module that registers a job of this name, or raises ConfigError.
+        self.find_late: Callable[[str], None] | None = None
         #: In a worker, the task or job that it is running.
         self.running_id: int | None = None
         by_identity[config.identity] = self
 
-    def add_task(self, kind: type[Task], given: dict[str, Any]) -> None:
+    def add_task(self, kind: type[Task], name: str | None, given: dict[str, Any]) -> None:
         if not (isinstance(kind, type) and issubclass(kind, Task)):
             raise ConfigError(
-                f"{kind!r} is not a task. Subclass gsyncinvoke.tasks.Task, or use @tasks.job for "
-                "a function. Give options by keyword."
+                f"{quote(kind)} is not a task. Subclass gsyncinvoke.tasks.Task, or use "
+                "@tasks.job for a function. Give options by keyword."
             )
-        name = kind.__name__
+        name = kind.__name__ if name is None else name
         if kind.items is Task.items or kind.do is Task.do:
             raise ConfigError(f"{name} is incomplete. Define both items(self) and do(self, item).")
         _check_runs(f"{name}.do", kind.do)
         inherited = {each: getattr(kind, each) for each in _ATTRIBUTES if given[each] is None}
         on_end = self._describe_on_end(name, given["on_end"])
-        self._add(kind, Options(**{**given, **inherited, "on_end": on_end}))
+        self._add(name, kind, {**given, **inherited, "on_end": on_end})
         _warn_of_attributes(kind, given)
 
     def add_job(self, job: Job[..., Any], given: dict[str, Any]) -> None:
-        _check_runs(job.__name__, job._function)
-        self._add(job, Options(is_job=True, **given))
+        _check_runs(job._name, job._function)
+        self._config.check_queue(given["queue"])
+        self._add(job._name, job, {**given, "is_job": True})
 
     def name_of(self, task: object) -> str:
-        name = task.__name__ if isinstance(task, (type, Job)) else task
+        """The stored name of a class, a job or a name, which must be registered."""
+        name = self.find_name(task)
         if not isinstance(name, str) or name not in self.work:
             raise ConfigError(
-                f"No task named {name!r} is registered; this queue has "
+                f"No task named {quote(name)} is registered; this queue has "
                 f"{', '.join(self.work) or 'none'}. Pass a class that is decorated with "
                 "@tasks.register, a function that is decorated with @tasks.job, or its name."
             )
+        found = self.work[name]
+        if isinstance(task, (type, Job)) and task is not found and not _same_path(task, found):
+            raise ConfigError(
+                f"{_path(task)} is not registered with this queue, where {name} is "
+                f"{_path(found)}. Register it, with a name=... of its own."
+            )
         return name
+
+    def find_name(self, task: object) -> Any:
+        """What is neither a class nor a job comes back as it is."""
+        if isinstance(task, Job):
+            return task._name
+        if not isinstance(task, type):
+            return task
+        if task.__name__ in self.work and self.work[task.__name__] is task:
+            return task.__name__
+        # After a reload, the application may still hold the class from before.
+        exact = (name for name, each in self.work.items() if each is task)
+        alike = (name for name, each in self.work.items() if _same_path(each, task))
+        return next(exact, None) or next(alike, task.__name__)
 
     def version_of(self, name: str) -> int:
         """0 if nothing of that name is registered."""
         return self._config.options[name].version if name in self.work else 0
 
-    def make_row(self, task: object, params: Any) -> dict[str, Any]:
+    def make_row(self, task: object, params: Any, *, is_checked: bool = False) -> dict[str, Any]:
         """The columns of a new task that follow from its code and its parameters."""
         name, params = self.name_of(task), {} if params is None else params
         text, options = to_json(params, "params"), self._config.options[name]
-        if isinstance(job := self.work[name], Job):
+        if not is_checked and isinstance(job := self.work[name], Job):
             try:
-                args, kwargs = job._to_arguments(params)
-                job._to_params(tuple(args), kwargs)
+                job._check_params(params)
             except TypeError as error:
                 raise ConfigError(
-                    f"params do not fit {name}{job._signature}: {error}. Pass a dict of its "
-                    "arguments by name."
+                    f"params do not fit {name}{job._takes}: {error}. Pass a dict of its arguments "
+                    "by name."
                 ) from None
-        return {
-            "name": name,
-            "params": text,
-            "is_job": int(options.is_job),
-            "version": options.version,
-            "on_end": options.on_end,
-        }
+        row = self._code_of(name)
+        row.update(params=text, is_job=int(options.is_job), on_end=options.on_end)
+        return row
 
-    def _add(self, work: Work, options: Options) -> None:
-        name = work.__name__
+    def _add(self, name: str, work: Work, given: dict[str, Any]) -> None:
+        check_name("name", name)
+        retry_on = _check_retry_on(name, given.pop("retry_on"))
+        cut_offs = [e.__name__ for e in (InvokeTimeout, WorkerLost) if issubclass(e, retry_on)]
+        options = Options(**given, retried_cut_offs=cut_offs)
         options.check(name)
-        modules = self.work.get(name, work).__module__, work.__module__
-        if modules[0] != modules[1] and "__main__" not in modules:
+        origin = _running_module()
+        if name in self.work and not _is_again(self.work[name], self._origins[name], work, origin):
             raise ConfigError(
-                f"Both {modules[0]} and {modules[1]} register a task named {name}. Rename one."
+                f"Both {_place(self.work[name])} and {_place(work)} are registered as {name}, so "
+                "one would run in place of the other. Give each a name=... of its own."
             )
-        self.work[name] = work
+        self.work[name], self._origins[name], self.retry_on[name] = work, origin, retry_on
         self._config.options[name] = options
 
     def _describe_on_end(self, name: str, job: object) -> str | None:
         if job is None:
             return None
-        if not isinstance(job, Job) or self.work.get(job.__name__) is not job:
+        if not isinstance(job, Job) or self.work.get(job._name) is not job:
             raise ConfigError(
-                f"{name}.on_end is {job!r}. Pass a function that is decorated with this queue's "
-                "@tasks.job."
+                f"{name}.on_end is {quote(job)}. Pass a function that is decorated with this "
+                "queue's @tasks.job."
             )
         try:
-            ((argument, value),) = job._to_params((0,), {}).items()
-        except TypeError:
-            value = None
-        if value != 0:
+            params = job._to_params((0,), {})
+            # Under a decorator that supplies arguments, the first name stands for the first place.
+            argument = next(iter(params if isinstance(params, dict) else job._signature.parameters))
+            is_fit = job._to_arguments({argument: 0}) == ([0], {})
+        except (StopIteration, TypeError):
+            is_fit = False
+        if not is_fit:
             raise ConfigError(
                 f"{name}.on_end is given only the task's id. Define it as {job.__name__}(task_id)."
             )
-        version = self._config.options[job.__name__].version
-        return json.dumps({"name": job.__name__, "version": version, "argument": argument})
+        return json.dumps({**self._code_of(job._name), "argument": argument})
+
+    def _code_of(self, name: str) -> dict[str, Any]:
+        options = self._config.options[name]
+        queue = {} if options.queue == DEFAULT_QUEUE else {"queue": options.queue}
+        return {"name": name, "version": options.version, **queue}
+
+
+def _check_retry_on(name: str, given: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(given) if isinstance(given, (list, set, tuple)) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in kinds):
+        raise ConfigError(
+            f"{name}.retry_on is {quote(given)}. Give classes of exceptions, such as (OSError,)."
+        )
+    return kinds
+
+
+def _running_module() -> tuple[str, CodeType]:
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", ""), frame.f_code
+
+
+def _is_again(
+    old: Work, was_in: tuple[str, CodeType], new: Work, is_in: tuple[str, CodeType]
+) -> bool:
+    """Whether `new` may take the place of `old`: it is the same, or its module has run again."""
+    if was_in[1] is not is_in[1] and was_in[0] == is_in[0]:
+        return old.__module__ == new.__module__
+    if old.__module__ != new.__module__:
+        return _same_path(old, new)
+    return _parts(old) == _parts(new)
+
+
+def _parts(value: object, depth: int = 3) -> object:
+    """Equal for what one definition has made twice from the same values, as a factory does."""
+    if isinstance(value, Job):
+        return _parts(value._function, depth)
+    parts: list[object] = []
+    if isinstance(value, type) and depth == 3:
+        parts = [*value.__bases__, *(v for k, v in vars(value).items() if k not in _CLASS_PARTS)]
+    elif isinstance(value, MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, FunctionType) and depth:
+        parts = [
+            value.__code__,
+            *(value.__defaults__ or ()),
+            *(value.__kwdefaults__ or {}).values(),
+        ]
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                parts += [] if name == "__class__" else [cell.cell_contents]
+    return [_parts(each, depth - 1) for each in parts] or id(value)
+
+
+def _same_path(one: Work, other: Work) -> bool:
+    """A script is imported again under its own name when another module asks for it."""
+    modules = {one.__module__, other.__module__} - {"__main__", "__mp_main__"}
+    return one.__qualname__ == other.__qualname__ and len(modules) <= 1
+
+
+def _path(work: Work) -> str:
+    return f"{work.__module__}.{work.__qualname__}"
+
+
+def _place(work: Work) -> str:
+    code = getattr(inspect.unwrap(work), "__code__", None)
+    return _path(work) + (f" (line {code.co_firstlineno})" if code else "")
 
 
 def _check_runs(name: str, function: object) -> None:
@@ -145,9 +243,9 @@ def _warn_of_attributes(kind: type[Task], given: dict[str, Any]) -> None:
             continue
         if not isinstance(value, (int, float, str, Job)):
             continue
-        close = difflib.get_close_matches(attribute, _OPTIONS, 1, 0.82)
+        close = difflib.get_close_matches(attribute, given, 1, 0.82)
         option = _OTHER_NAMES.get(attribute) or next(iter(close), None)
-        if option is not None and given[option] in (None, getattr(Options, option)):
+        if option is not None and given[option] in (None, getattr(Options, option, None)):
             log.warning(
                 "%s.%s is not a setting, and gsyncinvoke ignores it. Did you mean "
                 "@tasks.register(%s=%r)?",

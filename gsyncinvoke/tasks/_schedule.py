@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -18,43 +18,67 @@ _SHORTHANDS = {
     "@annually": "0 0 1 1 *",
 }
 _NEVER = 2**47
+_SHORTEST_INTERVAL = timedelta(milliseconds=100)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A cron expression in a time zone, and the row that each tick submits."""
+    """A cron expression in a time zone, or an interval, and the row that each tick submits."""
 
     cron: str
     tz: str
     row: dict[str, Any]
+    #: In milliseconds. If it is set, `cron` only describes it.
+    interval: int = 0
+
+    @classmethod
+    def of(cls, when: str | timedelta, tz: str, row: dict[str, Any]) -> "Schedule":
+        """Checks what a user has given."""
+        if not isinstance(when, timedelta):
+            (schedule := cls(when, tz, row))._check()
+            return schedule
+        interval, rest = divmod(when, timedelta(milliseconds=1))
+        if when < _SHORTEST_INTERVAL or rest:
+            raise ConfigError(
+                f"The schedule's interval is {when.total_seconds():g} s. Give whole milliseconds, "
+                f"and at least {_SHORTEST_INTERVAL.total_seconds():g} s."
+            )
+        if tz != "UTC":
+            raise ConfigError(
+                f"tz is {quote(tz)}, but an interval is counted from 1970 in UTC. Leave tz out, "
+                "or give a cron expression such as '0 0 * * *'."
+            )
+        return cls(f"every {interval / 1000:.15g} s", tz, row, interval)
 
     @property
     def task(self) -> str:
         return str(self.row["name"])
 
-    def check(self) -> None:
+    def _check(self) -> None:
         from cronsim import CronSimError
 
         try:
             now = datetime.now(self._zone())
         except (KeyError, OSError, TypeError, ValueError):
             raise ConfigError(
-                f"tz is {self.tz!r}, which is not a time zone that this host knows. Give a name "
-                "such as 'UTC' or 'Europe/Berlin'. If the name is right, pip install tzdata."
+                f"tz is {quote(self.tz)}, which is not a time zone that this host knows. Give a "
+                "name such as 'UTC' or 'Europe/Berlin'. If the name is right, pip install tzdata."
             ) from None
         try:
             if not isinstance(self.cron, str):
-                raise CronSimError("It is not a string")
+                raise CronSimError("It is not a string or a timedelta")
             if next(self._ticks(now), None) is None:
                 raise CronSimError("No date matches it")
         except CronSimError as error:
             raise ConfigError(
-                f"{self.cron!r} is not a cron expression: {error}. Give the minute, hour, day, "
-                "month and weekday, as in '0 3 * * *'."
+                f"{quote(self.cron)} is not a cron expression: {error}. Give the minute, hour, "
+                "day, month and weekday, as in '0 3 * * *'."
             ) from None
 
     def next_after(self, stamp: int) -> int:
         """The first tick after that time. Both are in milliseconds since 1970."""
+        if self.interval:
+            return min((stamp // self.interval + 1) * self.interval, _NEVER)
         ticks = self._ticks(datetime.fromtimestamp(stamp // 1000 - 60, self._zone()))
         # In an hour that daylight saving repeats, a later clock reading can be an earlier time.
         return next((tick for tick in ticks if tick > stamp), _NEVER)

@@ -8,6 +8,7 @@ with "+", so no plain value can be taken for one. In that JSON, such a part is a
 """
 
 import json
+import re
 from collections.abc import Callable
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -15,7 +16,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from .._core.errors import ConfigError
+from .._core.errors import ConfigError, quote
 from ._model import TaskNotFound, TaskStatus
 
 LARGEST_VALUE = 2**20
@@ -26,6 +27,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 _FIRST_STAMP, _LAST_STAMP = -62135596800000, 253402300799999
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 _TYPED = "+"
+_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 def to_json(value: object, what: str) -> str:
@@ -167,11 +169,17 @@ def check_label(name: str, value: object) -> None:
         return
     if not isinstance(value, str):
         raise ConfigError(f"{name} is of type {type(value).__name__}. Pass a string: str({name}).")
-    if len(value) > LONGEST_LABEL or any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value):
+    if len(value) > LONGEST_LABEL or _UNSTORABLE.search(value):
         raise ConfigError(
             f"{name} cannot be stored. Use at most {LONGEST_LABEL} characters of valid Unicode, "
             "with no NUL."
         )
+
+
+def check_name(what: str, name: object) -> None:
+    if not (isinstance(name, str) and name and name == name.strip()):
+        raise ConfigError(f"{what} is {quote(name)}. Give text with no space at either end.")
+    check_label(what, name)
 
 
 def check_id(task_id: object) -> int:
@@ -183,7 +191,9 @@ def check_id(task_id: object) -> int:
 
 
 def not_found(task_id: object) -> TaskNotFound:
-    return TaskNotFound(f"There is no task {task_id!r}. Ids come from submit(); it may be pruned.")
+    return TaskNotFound(
+        f"There is no task {quote(task_id)}. Ids come from submit(); it may be pruned."
+    )
 
 
 def check_status(status: object) -> TaskStatus:
@@ -191,16 +201,34 @@ def check_status(status: object) -> TaskStatus:
     try:
         return TaskStatus("cancelled" if name == "canceled" else name)
     except ValueError:
-        raise ConfigError(f"status is {status!r}. Use one of {', '.join(TaskStatus)}.") from None
+        raise ConfigError(
+            f"status is {quote(status)}. Use one of {', '.join(TaskStatus)}."
+        ) from None
 
 
-def to_milliseconds(run_at: object) -> int:
+def check_age(name: str, age: object) -> float:
+    """Returns its seconds."""
+    if not isinstance(age, timedelta) or age < timedelta(0):
+        raise ConfigError(
+            f"{name} is {quote(age)}. Pass a timedelta of zero or more, such as timedelta(days=30)."
+        )
+    return age.total_seconds()
+
+
+def start_time(run_at: object) -> dict[str, int]:
+    """For a new row: a time, or a delay by the database's clock. Both are rounded up."""
+    if run_at is None:
+        return {"run_at": 0}
+    if isinstance(run_at, timedelta):
+        if run_at > datetime.max - datetime.now():
+            raise ConfigError("run_at is after the year 9999. Give an earlier time.")
+        return {"run_at": 0, "delay": max(0, -(run_at // -_MILLISECOND))}
     if not isinstance(run_at, datetime) or run_at.utcoffset() is None:
         raise ConfigError(
-            f"run_at is {run_at!r}. Pass a datetime with a time zone, such as "
+            f"run_at is {quote(run_at)}. Pass a timedelta, or a datetime with a time zone, such as "
             "datetime.now(timezone.utc) + timedelta(hours=1)."
         )
-    return -((_EPOCH - run_at) // _MILLISECOND)
+    return {"run_at": -((_EPOCH - run_at) // _MILLISECOND)}
 
 
 def from_milliseconds(stamp: int) -> datetime:

@@ -2,10 +2,12 @@
 
 import contextlib
 import glob
+import re
 from collections import Counter
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 
 import pytest
+import sqlalchemy as sa
 from harness import need, wait_until
 from tasking import on_sqlite
 
@@ -13,9 +15,11 @@ from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import TaskQueue
 from gsyncinvoke.tasks._db import schedules
 from gsyncinvoke.tasks._db.database import Database
+from gsyncinvoke.tasks._db.schema import Now
 from gsyncinvoke.tasks._schedule import Schedule
 
-YEAR = 366 * 86400_000
+DAY = 86400_000
+YEAR = 366 * DAY
 
 
 def yearly(**more):
@@ -31,15 +35,21 @@ def test_three_dispatchers_with_wrong_clocks_submit_once_a_tick(mail, database):
     shop = mail(job={}, schedules=[{"task_or_job": "send", "cron": "* * * * * *"}])
     # SQLite's clock is that of whoever asks.
     offsets = ("+10m", "-10m") if database else ("-10m", "-10m")
-    shop.dispatcher()
+    dispatchers = [shop.dispatcher()]
     for offset in offsets:
-        shop.dispatcher(env={"LD_PRELOAD": library[0], "FAKETIME": offset})
+        dispatchers.append(shop.dispatcher(env={"LD_PRELOAD": library[0], "FAKETIME": offset}))
+
+    def ticks():
+        """Each task is in the log with its tick, though it may be stored in the next second."""
+        output = "".join(each.output for each in dispatchers)
+        return dict(re.findall(r"submitted task (\d+) for (\S+ \S+)", output))
+
     count = len(shop.tasks.search(limit=1000))
-    wait_until(lambda: len(shop.tasks.search(limit=1000)) >= count + 4)
-    seconds = [int(info.created_at.timestamp()) for info in shop.tasks.search(limit=1000)]
-    # A task may be stored in the second after its tick, which is that of the next.
-    assert max(Counter(seconds).values()) <= 2
-    assert abs(datetime.now(timezone.utc).timestamp() - seconds[0]) < 300
+    wait_until(lambda: len(shop.tasks.search(limit=1000)) >= count + 2)
+    found = shop.tasks.search(limit=1000)
+    wait_until(lambda: all(str(info.id) in ticks() for info in found))
+    assert set(Counter(ticks().values()).values()) == {1}
+    assert abs(datetime.now(timezone.utc) - found[0].created_at).total_seconds() < 300
 
 
 def test_of_those_who_race_for_a_tick_only_one_sees_it(mail, background):
@@ -76,15 +86,67 @@ def test_downtime_runs_only_the_latest_tick_and_an_unfinished_run_skips_one(mail
     assert shop.admin.run_schedule("Mail") == (2, True)
 
 
+def look(shop, ticker=None):
+    """One poll of a dispatcher, a new one unless its ticker is given."""
+    with contextlib.closing(Database(shop.config)) as database:
+        now = database.run(lambda connection: connection.scalar(sa.select(Now())))
+        return (ticker or schedules.Ticker(shop.config)).advance(database.write, now) - now
+
+
 @on_sqlite
+@pytest.mark.quick
 def test_a_changed_expression_starts_from_now(mail):
     mail(schedules=yearly()).admin.run_schedule("Mail")
     shop = mail(schedules=yearly(cron="0 4 1 1 *"))
     shop.tasks.cancel(1)
     let_years_pass(shop, 1)
-    shop.dispatcher()
-    wait_until(lambda: shop.sql("SELECT cron FROM gsyncinvoke_schedules") == [("0 4 1 1 *",)])
+    look(shop)
+    assert shop.sql("SELECT cron FROM gsyncinvoke_schedules") == [("0 4 1 1 *",)]
     assert len(shop.tasks.search()) == 1
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_restarted", [True, False])
+def test_ticks_come_again_once_a_clock_that_was_ahead_is_corrected(mail, is_restarted):
+    shop = mail(schedules=yearly(cron="0 3 * * *"))
+    ticker = schedules.Ticker(shop.config)
+    shop.admin.run_schedule("Mail")
+    let_years_pass(shop, -1)
+    ticker.advance(lambda _: schedules.Tick(2**46), 2**45)
+    assert 0 < look(shop, None if is_restarted else ticker) <= DAY
+    let_years_pass(shop, 1)
+    look(shop)
+    assert len(shop.tasks.search()) == 2
+
+
+@on_sqlite
+@pytest.mark.quick
+def test_a_small_step_back_repeats_no_tick(mail):
+    shop = mail(schedules=yearly(cron="* * * * * *"))
+    look(shop)
+    shop.sql("UPDATE gsyncinvoke_schedules SET checked_at = checked_at + 600000")
+    assert look(shop) > 500_000
+
+
+@on_sqlite
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("change", "runs"), [("name = 'Old'", 2), ("version = 2", 2), ("is_job = 1", 2), ("id = 1", 1)]
+)
+def test_a_last_run_that_this_code_cannot_finish_stops_no_tick(mail, change, runs):
+    shop = mail(schedules=yearly())
+    shop.admin.run_schedule("Mail")
+    shop.sql(f"UPDATE gsyncinvoke_tasks SET {change}")
+    let_years_pass(shop, 1)
+    look(shop)
+    assert shop.sql("SELECT count(*) FROM gsyncinvoke_tasks") == [(runs,)]
+
+
+def test_an_interval_ticks_at_its_multiples():
+    schedule = Schedule.of(timedelta(seconds=90), "UTC", {})
+    stamps = [schedule.next_after(stamp) for stamp in (0, 89_999, 90_000, 1_800_000_000_001)]
+    assert stamps == [90_000, 90_000, 180_000, 1_800_000_090_000]
+    assert schedule.cron == "every 90 s"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +173,10 @@ def test_a_time_that_daylight_saving_skips_or_repeats_runs_once(cron, start, exp
         ({"cron": "0 25 * * *"}, "Bad hour"),
         ({"cron": "daily"}, "not a cron expression"),
         ({"cron": "0 0 30 2 *"}, "not a cron expression"),
+        ({"cron": 90}, "or a timedelta"),
         ({"cron": None}, "not a string"),
+        ({"cron": timedelta(0)}, "at least 0.1 s"),
+        ({"cron": timedelta(days=1), "tz": "Europe/Berlin"}, "Leave tz out"),
         ({"tz": "Berlin"}, "Europe/Berlin"),
         ({"tz": "Europe"}, "not a time zone"),
         ({"tz": None}, "not a time zone"),

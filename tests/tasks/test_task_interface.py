@@ -20,4 +20,5 @@ def test_the_defaults():
         "job_workers": 2,
         "schema": None,
         "integrations": (),
+        "keep": None,
     }

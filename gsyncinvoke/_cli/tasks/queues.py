@@ -11,6 +11,7 @@ import click
 from ..._core import discovery
 from ..._core.errors import ConfigError, Error
 from ..._core.text import printable
+from ..._integrations.frameworks import discover
 from ..._os.child_main import explain
 from ..._supervisor.spec import Spec
 from ..application import make_spec
@@ -34,7 +35,7 @@ class Application:
     def definitions(self) -> list[discovery.Definition]:
         modules = self.spec.modules
         try:
-            return discovery.discover(modules)
+            return discover(modules)
         except Error:
             raise
         except Exception as error:
@@ -79,7 +80,7 @@ class Application:
             return self.queues[0]
         named = [
             getattr(sys.modules[module], app.partition(":")[2], None)
-            for app, module in zip(self._apps, self.spec.modules, strict=True)
+            for app, module in zip(self._apps, self.spec.modules, strict=False)
         ]
         chosen = [queue for queue in self.queues if any(queue is each for each in named)]
         if len(chosen) != 1:

@@ -3,18 +3,19 @@
 import contextlib
 import os
 import struct
-import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from time import monotonic
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
-from ..._core.errors import ConfigError
+from ..._core.errors import ConfigError, Error
+from ..._os import native
 from .._config import QueueConfig
-from . import migration, schema, watchdog
-from .engine import LIBPQ_DRIVERS, begin_sqlite, make_engine
-from .errors import SQLITE_LOCKED, describe, is_denied, is_lock_error
+from . import migration, schema
+from .engine import LIBPQ_DRIVERS, make_engine, unwatch, watch
+from .errors import SQLITE_LOCKED, describe, is_denied, is_lock_error, refuse_if_unencodable
 from .frequent import SQLITE
 
 T = TypeVar("T")
@@ -28,13 +29,45 @@ _LONGEST_SILENCE = 30
 _SHORTEST_SILENCE = 10
 # For a migration or a retry, which may have millions of rows to go through.
 _LONGEST_STATEMENT = 3600
+# The pause before another try at a lock is a quarter of the time waited so far, within these.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
+# Of several idle connections, one that has not been needed for this long is closed.
+_SPARE_FOR = 2.0
 _MOST_IDLE = 5
-# A connection that answered so recently is not tested before its next use.
-_FRESH_FOR = 0.002
+# A connection that answered so recently is not tested before its next use. With libpq the time is
+# longer, because its socket shows without a round trip whether the server has hung up.
+_FRESH_FOR, _FRESH_FOR_LIBPQ = 0.002, 1.0
+# How often a dispatcher or a runner looks whether its SQLite file has been deleted.
+_FOLLOW_INTERVAL = 0.05
+# The server's defaults for these would refuse our statements, or change what they do.
+_MYSQL_SETTINGS = (
+    f"innodb_lock_wait_timeout = {_SERVER_LOCK_WAIT}, lock_wait_timeout = {_SERVER_LOCK_WAIT}, "
+    f"sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = {2**64 - 1}, "
+    "sql_auto_is_null = 0"
+)
+
+
+class _Session:
+    """An open connection. What each use needs is kept here, since SQLAlchemy finds it slowly."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+        self.info = connection.info
+        self.raw = cast(Any, connection.connection.dbapi_connection)
+        self.say: Callable[[str], object] = self.raw.cursor().execute
+        # The statements around a transaction. None yet means that the session is not set up.
+        self.begin: tuple[str, ...] = ()
+        self.commit: tuple[str, ...] = ("COMMIT",)
+        self.used_at = 0.0
+
+    def close(self) -> None:
+        self.connection.invalidate()
+        self.connection.close()
+
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 # Some drivers say goodbye to the server when a connection is collected, even in a forked child.
-_inherited: list[sa.Connection] = []
+_inherited: list[_Session] = []
 
 
 class Database:
@@ -59,19 +92,20 @@ class Database:
         self._pings = not (retries or self.is_sqlite)
         # A server ends a transaction whose client is silent for this long.
         self._longest_idle = min(int(config.lease) + 1, 3600)
-        self._idle: list[sa.Connection] = []
+        self._idle: list[_Session] = []
         self._files: list[int] = []
+        self._follow_at, self._follow_interval = 0.0, _FOLLOW_INTERVAL * retries
         self.is_current = False
         #: The schema that holds the tables, once it is known.
         self.namespace = config.schema
         #: Runs on each new connection that has a PostgreSQL session to itself.
         self.on_session: Work[None] | None = None
-        weakref.finalize(self, _discard_all, self._idle)
+        weakref.finalize(self, _close_all, self._idle)
         _databases.add(self)
 
     def run(self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False) -> T:
         """`work` is run again if it meets a lock. On first use, the tables are set up before."""
-        if self.is_sqlite:
+        if self._files and monotonic() >= self._follow_at:
             self._follow_files()
         if not self.is_current:
             if self.run_unchecked(migration.stored_version, lock_wait) != schema.VERSION:
@@ -86,23 +120,25 @@ class Database:
         self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False
     ) -> T:
         """As `run`, whichever tables there are."""
-        give_up = time.monotonic() + lock_wait
+        began = monotonic()
         while True:
             try:
                 return self._run_once(work, transaction)
-            except sa.exc.DBAPIError as error:
-                if not is_lock_error(error) or time.monotonic() > give_up:
+            except (sa.exc.DBAPIError, UnicodeEncodeError) as error:
+                refuse_if_unencodable(error)
+                waited = monotonic() - began
+                if not is_lock_error(error) or waited > lock_wait:
                     raise
-                time.sleep(0.001)
+            native.sleep(min(max(waited / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
     def slow(self) -> "contextlib.closing[Database]":
         return contextlib.closing(Database(self.config, slow=True))
 
     def idle_connection(self) -> sa.Connection | None:
-        return self._idle[-1] if self._idle else None
+        return self._idle[-1].connection if self._idle else None
 
     def close(self) -> None:
-        _discard_all(self._idle)
+        _close_all(self._idle)
 
     def _migrate(self, lock_wait: float) -> None:
         try:
@@ -121,10 +157,8 @@ class Database:
     def _run_once(self, work: Work[T], transaction: bool) -> T:
         """Raises every error of the driver as one of SQLAlchemy's."""
         try:
-            connection = self._take_idle()
-            return self._use(
-                connection or self._engine.connect(), not connection, work, transaction
-            )
+            session = self._take_idle() or _Session(self._engine.connect())
+            return self._use(session, work, transaction)
         except (OSError, struct.error) as error:
             # pg8000 lets these out when its connection breaks.
             if self.url.get_driver_name() != "pg8000":
@@ -134,85 +168,106 @@ class Database:
             base = self._engine.dialect.loaded_dbapi.Error
             raise sa.exc.DBAPIError.instance(None, None, error, base) from error
 
-    def _use(self, connection: sa.Connection, is_new: bool, work: Work[T], transaction: bool) -> T:
-        raw = connection.connection.dbapi_connection
+    def _use(self, session: _Session, work: Work[T], transaction: bool) -> T:
         try:
             if self._is_libpq:
-                watchdog.watch(raw, self._silence)
-            if is_new:
-                self._configure(connection)
-            if transaction or connection.info.get("is_pooled"):
-                result = self._in_transaction(connection, work)
-            else:
-                result = work(connection)
+                watch(session.raw, self._silence)
+            if not session.begin:
+                self._set_up(session)
+            if transaction := transaction or "is_pooled" in session.info:
+                for statement in session.begin:
+                    session.say(statement)
+            result = work(session.connection)
+            if transaction:
+                for statement in session.commit:
+                    session.say(statement)
         except BaseException as error:
+            unwatch(session.raw)
+            session.info.pop("after_commit", None)
             # Reopening an SQLite file each time that it is locked would add to the contention.
-            if describe(error) == SQLITE_LOCKED and not raw.in_transaction:  # type: ignore[union-attr]
-                connection.info.pop("after_commit", None)
-                self._idle.append(connection)
+            # Any other transaction ends with its connection.
+            is_locked = self.is_sqlite and describe(error) == SQLITE_LOCKED
+            is_ours = isinstance(error, Error) and not transaction
+            if session.begin and (is_ours or (is_locked and not session.raw.in_transaction)):
+                self._idle.append(session)
             else:
-                _discard(connection)
+                session.close()
             raise
-        finally:
-            if self._is_libpq:
-                watchdog.release(raw)
-        after_commit = connection.info.pop("after_commit", ())
-        connection.info["used_at"] = time.monotonic()
-        if len(self._idle) < _MOST_IDLE:
-            self._idle.append(connection)
-        else:
-            _discard(connection)
+        if self._is_libpq:
+            unwatch(session.raw)
+        after_commit = session.info.pop("after_commit", ())
+        session.used_at = monotonic()
+        self._idle.append(session)
+        if len(self._idle) > 1:
+            self._close_spare(session.used_at)
         for action in after_commit:
             action(self.url)
         return result
 
-    def _take_idle(self) -> sa.Connection | None:
+    def _close_spare(self, now: float) -> None:
+        with contextlib.suppress(IndexError):  # Other threads may have taken them.
+            if len(self._idle) > _MOST_IDLE or now - self._idle[0].used_at > _SPARE_FOR:
+                self._idle.pop(0).close()
+
+    def _take_idle(self) -> _Session | None:
         try:
-            connection = self._idle.pop()
+            session = self._idle.pop()
         except IndexError:
             return None
-        if not self._pings or time.monotonic() - connection.info["used_at"] < _FRESH_FOR:
-            return connection
-        raw = connection.connection.dbapi_connection
+        if not self._pings or (idle := monotonic() - session.used_at) < _FRESH_FOR:
+            return session
         try:
             if self._is_libpq:
-                watchdog.watch(raw, _SHORTEST_SILENCE)
-            connection.exec_driver_sql("SELECT 1")
+                if idle < _FRESH_FOR_LIBPQ and not native.wait_readable(session.raw.fileno(), 0):
+                    return session
+                watch(session.raw, _SHORTEST_SILENCE)
+            session.connection.exec_driver_sql("SELECT 1").close()
         except BaseException as error:
-            watchdog.release(raw)
-            _discard(connection)
+            unwatch(session.raw)
+            session.close()
             if not isinstance(error, Exception):
                 raise
             self.close()
             return None
-        return connection
+        return session
 
-    def _configure(self, connection: sa.Connection) -> None:
-        say = connection.exec_driver_sql
+    def _set_up(self, session: _Session) -> None:
+        connection, idle = session.connection, self._longest_idle
         if self.is_sqlite:
-            connection.info[SQLITE] = connection.connection.dbapi_connection
+            session.info[SQLITE] = session.raw
+            # A new file has its log only after the first read.
+            session.raw.execute("PRAGMA user_version").close()
             self._files = self._files or self._identify_files()
+            session.begin = ("BEGIN IMMEDIATE",)
             return
+        begin: tuple[str, ...] = ("BEGIN",)
         if self._is_mysql:
-            wait = _SERVER_LOCK_WAIT
-            say(f"SET SESSION innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")
-            say("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        elif self._has_own_session(connection):
-            say(self._postgresql_limits("SESSION"))
+            session.say(f"SET SESSION {_MYSQL_SETTINGS}")
+            session.say("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            if getattr(connection.dialect, "is_mariadb", False):
+                session.say(f"SET SESSION idle_transaction_timeout = {idle}")
+            else:
+                begin = (f"SET SESSION wait_timeout = {idle}", "BEGIN")
+                session.commit = ("COMMIT", "SET SESSION wait_timeout = DEFAULT")
+        elif self._has_own_session(session):
+            isolation = "SET default_transaction_isolation = 'read committed'"
+            session.say(f"{isolation}; {self._postgresql_limits('SESSION')}")
             if self.on_session is not None:
                 self.on_session(connection)
         else:
             # A pooler gives each transaction any session, so a setting holds only inside one.
-            connection.info["is_pooled"] = True
+            session.info["is_pooled"] = True
+            begin = (f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._postgresql_limits('LOCAL')}",)
         self.namespace = self.namespace or migration.find_namespace(connection)
         connection.execution_options(schema_translate_map={None: self.namespace})
+        session.begin = begin
 
-    def _has_own_session(self, connection: sa.Connection) -> bool:
+    def _has_own_session(self, session: _Session) -> bool:
         """A pooler makes up the process id that it reports. pg8000 does not tell that id."""
         if not self._is_libpq:
             return False
-        reported = connection.connection.dbapi_connection.info.backend_pid  # type: ignore[union-attr]
-        return bool(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() == reported)
+        real = session.connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+        return bool(real == session.raw.info.backend_pid)
 
     def _postgresql_limits(self, scope: str) -> str:
         return (
@@ -220,47 +275,25 @@ class Database:
             f"SET {scope} idle_in_transaction_session_timeout = '{self._longest_idle}s'"
         )
 
-    def _in_transaction(self, connection: sa.Connection, work: Work[T]) -> T:
-        """If `work` raises, the caller ends the transaction by closing the connection."""
-        say: Callable[[str], object] = connection.exec_driver_sql
-        if self.is_sqlite:
-            say = connection.info[SQLITE].execute
-            begin_sqlite(connection.info[SQLITE])
-        elif self._is_mysql:
-            say(f"SET SESSION wait_timeout = {self._longest_idle}")
-            say("BEGIN")
-        else:
-            limits = self._postgresql_limits("LOCAL") if connection.info.get("is_pooled") else ""
-            say(f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}")
-        result = work(connection)
-        say("COMMIT")
-        if self._is_mysql:
-            say("SET SESSION wait_timeout = DEFAULT")
-        return result
-
     def _follow_files(self) -> None:
         """A kept connection would go on writing to an SQLite file that somebody has deleted."""
-        if self._files and self._files != self._identify_files():
+        self._follow_at = monotonic() + self._follow_interval
+        if self._files != self._identify_files():
             self.close()
             self._files, self.is_current = [], False
 
     def _identify_files(self) -> list[int]:
-        found = []
-        for suffix in ("", "-wal"):
-            with contextlib.suppress(OSError):
-                found.append(os.stat(f"{self.url.database}{suffix}").st_ino)
-        return found
+        path = self.url.database or ""
+        try:
+            return [os.stat(path).st_ino, os.stat(path + "-wal").st_ino]
+        except OSError:
+            return []
 
 
-def _discard(connection: sa.Connection) -> None:
-    connection.invalidate()
-    connection.close()
-
-
-def _discard_all(connections: list[sa.Connection]) -> None:
+def _close_all(sessions: list[_Session]) -> None:
     with contextlib.suppress(IndexError):
         while True:
-            _discard(connections.pop())
+            sessions.pop().close()
 
 
 def _close_sqlite() -> None:

@@ -1,23 +1,24 @@
 """From a URL to connections whose every wait has a bound."""
 
+import _socket
 import contextlib
+import importlib
 import os
-import time
+import signal
+import sys
 from importlib.util import find_spec
+from time import monotonic
 from typing import Any
 
 import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
+from ..._os import native
 from .._config import QueueConfig
-from . import schema, watchdog
+from . import schema
 
-# SQLite's own waiting backs off to 100 ms, and would starve beside a task that commits all the
-# time. So it waits briefly, and `Database.run` asks again.
-_SQLITE_WAIT = 0.01
-# Even its first sleep is longer than most commits, so a transaction starts with these quick tries.
-_QUICK_TRIES = 10
-_BETWEEN_QUICK_TRIES = 0.00005
+_OLDEST_SQLITE = (3, 35)
+_LONGEST_GREETING = 30.0
 _CONNECT_TIMEOUT = 10
 _COMMON: dict[str, Any] = {
     "isolation_level": "AUTOCOMMIT",
@@ -25,6 +26,9 @@ _COMMON: dict[str, Any] = {
     "poolclass": sa.NullPool,
 }
 LIBPQ_DRIVERS = ("psycopg2", "psycopg")
+# What drivers import only when they connect, which may be in a thread that must import nothing.
+_CODECS = ("ascii", "cp1252", "idna", "latin_1", "utf_8")
+_LATE_IMPORTS = {"mysqldb": ("MySQLdb.connections", "MySQLdb.converters", "MySQLdb.cursors")}
 
 
 def make_engine(config: QueueConfig, longest_silence: int) -> sa.Engine:
@@ -76,10 +80,14 @@ def _server_engine(url: sa.URL, silence: int) -> sa.Engine:
     if driver == "psycopg":
         # Behind a pooler, the next statement may reach a server that has not prepared it.
         arguments["prepare_threshold"] = None
+    for module in (*_LATE_IMPORTS.get(driver, ()), *(f"encodings.{name}" for name in _CODECS)):
+        importlib.import_module(module)
     engine = sa.create_engine(url, connect_args=arguments, **_COMMON)
     if driver in LIBPQ_DRIVERS:
         # First, so that SQLAlchemy's own questions to a new connection are watched too.
-        sa.event.listen(engine, "connect", watchdog.on_connect, insert=True)
+        sa.event.listen(
+            engine, "connect", lambda raw, _: watch(raw, _LONGEST_GREETING), insert=True
+        )
     return engine
 
 
@@ -96,24 +104,17 @@ def _sqlite_engine(url: sa.URL, directory: str) -> sa.Engine:
                 "the TaskQueue a URL in a writable one: sqlite:////var/lib/myapp/tasks.db."
             )
         url = url.set(database=path)
-    arguments = {"timeout": _SQLITE_WAIT, "check_same_thread": False}
+    # SQLite's own waiting backs off to 100 ms, and would starve beside a task that commits all the
+    # time. `Database.run` waits instead.
+    arguments = {"timeout": 0, "check_same_thread": False}
     engine = sa.create_engine(url, connect_args=arguments, **_COMMON)
+    if (version := engine.dialect.loaded_dbapi.sqlite_version_info) < _OLDEST_SQLITE:
+        raise ConfigError(
+            f"{sys.executable} has SQLite {'.'.join(map(str, version))}, and tasks need SQLite "
+            f"{'.'.join(map(str, _OLDEST_SQLITE))} or later. Use a newer Python, or PostgreSQL."
+        )
     sa.event.listen(engine, "connect", _configure_sqlite)
     return engine
-
-
-def begin_sqlite(connection: Any) -> None:
-    """Take the write lock with the driver's connection."""
-    connection.execute("PRAGMA busy_timeout = 0")
-    try:
-        for _ in range(_QUICK_TRIES):
-            with contextlib.suppress(connection.OperationalError):
-                connection.execute("BEGIN IMMEDIATE")
-                return
-            time.sleep(_BETWEEN_QUICK_TRIES)
-    finally:
-        connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT * 1000:.0f}")
-    connection.execute("BEGIN IMMEDIATE")
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:
@@ -127,3 +128,36 @@ def _configure_sqlite(connection: Any, _: object) -> None:
         # On macOS a plain fsync leaves the data in the drive's cache. Other systems ignore this.
         connection.execute("PRAGMA fullfsync = ON")
         on_error.pop_all()
+
+
+# libpq has no timeout for a server that has gone silent. So a thread, the watchdog, shuts the
+# socket down at the connection's deadline, and the driver then reports a lost connection.
+_deadlines: dict[Any, float] = {}
+_watchdog: dict[str, object] = {}
+os.register_at_fork(after_in_child=_deadlines.clear)
+os.register_at_fork(after_in_child=_watchdog.clear)
+
+
+def watch(connection: Any, seconds: float) -> None:
+    """Break the driver's connection unless `unwatch` is called within that time."""
+    _deadlines[connection] = monotonic() + seconds
+    if not _watchdog and _watchdog.setdefault("starter", me := object()) is me:
+        native.start_new_thread(_break_silent_connections, ())
+
+
+def unwatch(connection: Any) -> None:
+    _deadlines.pop(connection, None)
+
+
+def _break_silent_connections() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    while True:
+        native.sleep(1.0)
+        for connection, deadline in _deadlines.copy().items():
+            if monotonic() > deadline and _deadlines.pop(connection, 0):
+                # A driver that has closed its socket raises. `_socket` is never patched.
+                with (
+                    contextlib.suppress(Exception),
+                    contextlib.closing(_socket.socket(fileno=os.dup(connection.fileno()))) as copy,
+                ):
+                    copy.shutdown(_socket.SHUT_RDWR)

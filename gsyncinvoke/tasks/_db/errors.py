@@ -4,6 +4,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ..._core.errors import ConfigError
+
 SQLITE_LOCKED = "database is locked"
 # PostgreSQL's codes are strings, and MySQL's are numbers.
 _LOCKED = ("40001", "40P01", "55P03", 1205, 1213)
@@ -24,13 +26,24 @@ def _code(error: sa.exc.DBAPIError) -> Any:
     return getattr(cause, "pgcode", None) or getattr(cause, "sqlstate", None)
 
 
-def is_lock_error(error: sa.exc.DBAPIError) -> bool:
+def is_lock_error(error: Exception) -> bool:
     """Whether the statement met a lock. If so, it has certainly had no effect."""
+    if not isinstance(error, sa.exc.DBAPIError):
+        return False
     return _code(error) in _LOCKED or str(error.orig) == SQLITE_LOCKED
 
 
 def is_denied(error: sa.exc.DBAPIError) -> bool:
     return _code(error) in _DENIED or "readonly database" in str(error.orig)
+
+
+def refuse_if_unencodable(error: Exception) -> None:
+    is_untranslatable = isinstance(error, sa.exc.DBAPIError) and _code(error) == "22P05"
+    if is_untranslatable or isinstance(error, UnicodeEncodeError):
+        raise ConfigError(
+            "A name, owner, key or lock has a character that the database's encoding lacks "
+            f"({describe(error)}). Leave it out, or keep the tasks in a UTF8 database."
+        ) from None
 
 
 def is_transient(error: sa.exc.DBAPIError) -> bool:

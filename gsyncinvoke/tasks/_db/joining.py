@@ -1,88 +1,142 @@
-"""Submitting a task in the user's own transaction."""
+"""Submitting a task in the user's own transaction, which nothing here may spoil."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from os.path import realpath
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
+from .._config import QueueConfig
 from . import migration, rows, schema
 from .database import Database
+from .errors import is_lock_error, refuse_if_unencodable
 
-# Two addresses lead to the same server if it gives the same answer to both.
-_WHICH_SERVER = {
-    "postgresql": "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())::text",
-    **dict.fromkeys(schema.MYSQL, "SELECT @@hostname, @@port, @@datadir"),
+# Runs some work, in whichever thread may do so.
+Runner = Callable[[Callable[..., Any]], Any]
+
+# The database, and then what tells one server from another. A URL does not tell: the database's
+# name may come from the user's name, from the environment or from an engine's own arguments.
+# On MySQL, any database of the server will do, because each statement names the queue's.
+_WHERE = {
+    "postgresql": "SELECT current_database(), current_setting('server_encoding'), "
+    "extract(epoch FROM pg_postmaster_start_time())::text",
+    **dict.fromkeys(schema.MYSQL, "SELECT '', 'UTF8', @@hostname, @@port, @@datadir"),
 }
+_TRIES = 5
 
 
-@dataclass(frozen=True)
-class Target:
+class _Target(NamedTuple):
     """Where the task tables are."""
 
     url: sa.URL
     namespace: str | None = None
-    # Set if the user's connection must first show that it leads to this server.
-    server: tuple[Any, ...] | None = None
+    encoding: str = "UTF8"
 
 
-def server_target(database: Database, theirs: sa.URL) -> Target:
-    ours = database.url
-    if _WHICH_SERVER.get(theirs.get_backend_name()) != _WHICH_SERVER.get(
-        ours.get_backend_name(), ""
-    ):
-        raise _elsewhere(theirs, ours)
-    if _address(theirs) == _address(ours):
-        if not database.is_current:
-            database.run(lambda _: None)
-        return Target(ours, database.namespace)
-    server = database.run(_ask_server)
-    return Target(ours, database.namespace, server)
+def submit(
+    connection: sa.Connection,
+    row: dict[str, Any],
+    config: QueueConfig,
+    on_ours: Runner,
+    on_theirs: Runner,
+) -> int:
+    """`on_theirs` is for work that uses `connection`, and `on_ours` for other work."""
+    key, checked = row["task_key"], ("gsyncinvoke", config.url, config.schema)
+    if connection.dialect.name == "sqlite":
+        return int(on_theirs(lambda ours: _insert(connection, _check_file(ours, connection), row)))
+    if (target := connection.info.get(checked)) is None:
+        target, place = on_ours(lambda ours: _locate(ours, connection))
+        on_theirs(lambda _: _check_server(connection, target, place))
+        connection.info[checked] = target
+    if target.encoding != "UTF8":
+        labels = sa.literal("".join(each for each in row.values() if isinstance(each, str)))
+        on_ours(lambda ours: ours.run(lambda c: c.scalar(sa.select(sa.func.length(labels)))))
+    # On MySQL, an insert that meets the key would lock the other task until the user commits.
+    looks_first = key is not None and connection.dialect.name in schema.MYSQL
+    tries = 0
+    while True:
+        if looks_first and (found := on_ours(lambda o: o.run(lambda c: rows.with_key(c, key)))):
+            return int(found)
+        # The last try has no savepoint, so its error is the user's to see.
+        tries += 1
+        if task_id := on_theirs(lambda _, n=tries: _insert(connection, target, row, n < _TRIES)):
+            return int(task_id)
+        looks_first = True
 
 
-def sqlite_target(database: Database, connection: sa.Connection) -> Target:
+def _insert(
+    connection: sa.Connection, target: _Target, row: dict[str, Any], may_repeat: bool = False
+) -> int | None:
+    """None if the task with this key has changed since the transaction took its snapshot.
+
+    PostgreSQL then refuses the statement, and with it all since the last savepoint.
+    """
+    say = connection.exec_driver_sql
+    has_snapshot = (
+        may_repeat
+        and row["task_key"] is not None
+        and connection.dialect.name == "postgresql"
+        and not connection.connection.dbapi_connection.autocommit  # type: ignore[union-attr]
+        and say("SHOW transaction_isolation").scalar() in ("repeatable read", "serializable")
+    )
+    if has_snapshot:
+        say("SAVEPOINT gsyncinvoke")
+    try:
+        # The connection may have a tenant's search path, or a map of its own.
+        translation = {None: target.namespace} if target.namespace else None
+        task_id = rows.insert(connection, row, schema_translate_map=translation)
+    except (sa.exc.DBAPIError, UnicodeEncodeError) as error:
+        refuse_if_unencodable(error)
+        if not (has_snapshot and is_lock_error(error)):
+            raise
+        say("ROLLBACK TO SAVEPOINT gsyncinvoke; RELEASE SAVEPOINT gsyncinvoke")
+        return None
+    if has_snapshot:
+        say("RELEASE SAVEPOINT gsyncinvoke")
+    rows.channel_for(row).wake_from(connection, target.url)
+    return task_id
+
+
+def _check_file(database: Database, connection: sa.Connection) -> _Target:
     ours = database.url
     path = connection.scalar(sa.text("SELECT file FROM pragma_database_list WHERE seq = 0"))
     is_same = "uri" in ours.query or realpath(path) == realpath(ours.database or "")
     if not (database.is_sqlite and is_same):
-        raise _elsewhere(connection.engine.url, ours)
+        raise _elsewhere(connection, ours)
     if getattr(connection.connection.dbapi_connection, "in_transaction", False):
         # It may hold the write lock, for which a connection of ours would wait in vain.
         migration.migrate(connection)
     else:
         database.run(lambda _: None)
-    return Target(ours)
+    return _Target(ours)
 
 
-def duplicate_of(database: Database, row: dict[str, Any]) -> int | None:
-    """On MySQL, an insert that meets the key would lock the other task until the user commits."""
-    if row["task_key"] is None or database.url.get_backend_name() not in schema.MYSQL:
-        return None
-    return database.run(lambda connection: rows.with_key(connection, row["task_key"]))
+def _locate(database: Database, theirs: sa.Connection) -> tuple[_Target, tuple[Any, ...]]:
+    if _WHERE.get(theirs.dialect.name) != _WHERE.get(database.url.get_backend_name(), ""):
+        raise _elsewhere(theirs, database.url)
+    place = database.run(_ask_where)
+    return _Target(database.url, database.namespace, place[1]), place
 
 
-def submit(connection: sa.Connection, target: Target, row: dict[str, Any]) -> int:
-    if target.server is not None and _ask_server(connection) != target.server:
-        raise _elsewhere(connection.engine.url, target.url)
-    # The connection may have a tenant's search path, or a map of its own.
-    translation = {None: target.namespace} if target.namespace else None
-    task_id = rows.insert(connection, row, schema_translate_map=translation)
-    rows.channel_for(row).wake_from(connection, target.url)
-    return task_id
+def _check_server(connection: sa.Connection, target: _Target, ours: tuple[Any, ...]) -> None:
+    # One address may lead to any server of a cluster.
+    parts = 1 if _address(connection.engine.url) == _address(target.url) else None
+    if _ask_where(connection)[:parts] != ours[:parts]:
+        raise _elsewhere(connection, target.url)
 
 
 def _address(url: sa.URL) -> tuple[Any, ...]:
-    places = ("host", "port", "dbname", "service", "unix_socket", "unix_sock")
-    return url.host, url.port, url.database, *map(url.query.get, places)
+    places = ("host", "port", "service", "unix_socket", "unix_sock")
+    return url.host, url.port, *map(url.query.get, places)
 
 
-def _ask_server(connection: sa.Connection) -> tuple[Any, ...]:
-    return tuple(connection.exec_driver_sql(_WHICH_SERVER[connection.dialect.name]).one())
+def _ask_where(connection: sa.Connection) -> tuple[Any, ...]:
+    return tuple(connection.exec_driver_sql(_WHERE[connection.dialect.name]).one())
 
 
-def _elsewhere(theirs: sa.URL, ours: sa.URL) -> ConfigError:
+def _elsewhere(theirs: sa.Connection, ours: sa.URL) -> ConfigError:
     return ConfigError(
-        f"connection= leads to {theirs}, but the tasks are in {ours}. "
+        f"connection= leads to {theirs.engine.url}, but the tasks are in {ours}. "
         "Give the TaskQueue the application's own database, or leave connection= out."
     )

@@ -64,8 +64,7 @@ class _Dispatcher:
         place = f"{os.uname().nodename} {os.environ[RUNTIME_VARIABLE]}"
         self._key = hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
         self._announced_at = -math.inf
-        # For each schedule, its next tick by the database's clock.
-        self._ticks: dict[str, int] = {}
+        self._ticker = schedules.Ticker(self._config)
         self._trouble: str | None = None
         for number in (signal.SIGTERM, signal.SIGQUIT):
             signal.signal(number, lambda number, _: self._processes.stop(number))
@@ -138,10 +137,11 @@ class _Dispatcher:
                 due_at = seen.now + _SWEEP_AGAIN_MS
         if seen.held or seen.ready:
             self._start_tasks(self._run(polling.leases) if seen.held else [], bool(seen.ready))
-        for name in self._config.schedules:
-            if self._ticks.get(name, 0) <= seen.now and not self._processes.is_stopping:
-                self._tick(name)
-        return float(min([due_at, *self._ticks.values()]) - seen.now) / 1000
+        if not self._processes.is_stopping:
+            due_at = min(
+                due_at, self._ticker.advance(partial(self._run, transaction=True), seen.now)
+            )
+        return float(due_at - seen.now) / 1000
 
     def _announce(self) -> None:
         if (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
@@ -185,17 +185,3 @@ class _Dispatcher:
         is_shared = lease.share_id is not None and lease.status == TaskStatus.RUNNING
         has_items = lease.next_item < lease.total and lease.wake_at <= lease.now
         return bool(is_shared and has_items and options and options.spread)
-
-    def _tick(self, name: str) -> None:
-        schedule, is_first = self._config.schedules[name], name not in self._ticks
-        tick = self._run(
-            lambda c: schedules.advance(c, name, schedule, is_first=is_first), transaction=True
-        )
-        self._ticks[name] = tick.next_at
-        if tick.submitted:
-            log.info("Schedule %s submitted task %d", printable(name), tick.submitted)
-        elif tick.skipped_for:
-            log.warning(
-                "Schedule %s skipped a tick, because its last run, task %d, is unfinished",
-                *(printable(name), tick.skipped_for),
-            )
