@@ -223,9 +223,12 @@ class Sandbox:
         env = {"GSYNCINVOKE_RUNTIME": str(runtime)}
         return self.start(sys.executable, "-m", "callers", *arguments, env=env)
 
-    def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
+    def gunicorn(self, *arguments, app="web:app", config=None, **options):
         """Pool settings for the test application go in `pool`."""
         env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}
+        if config is None:
+            # Most of a worker's start would be the import of Flask.
+            config = "python:kit_conf" if app == "web:app" else "python:gsyncinvoke.conf"
         common = ("gunicorn", "-k", "gevent", "-c", config)
         return Server(
             self, lambda fd: (*common, "-b", f"fd://{fd}", *arguments, app), env=env, **options

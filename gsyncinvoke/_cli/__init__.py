@@ -7,6 +7,7 @@ import click
 from .._core.errors import Error
 from .._core.text import printable_lines
 from .._core.version import VERSION
+from .._os.child_main import few_collections
 from .options import StrictGroup
 from .run import run
 from .scale import scale
@@ -18,7 +19,8 @@ from .web import web
 class _Command(StrictGroup):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with few_collections():
+                return super().invoke(ctx)
         except Error as error:
             raise click.ClickException(printable_lines(str(error))) from None
 

@@ -29,6 +29,7 @@ def app_option(command: F) -> F:
 
 
 def make_spec(apps: tuple[str, ...], **settings: Any) -> Spec:
+    apps = apps or frameworks.default_modules()
     if not apps:
         raise click.UsageError(
             "Name the application's module with -A, straight after `run` or `tasks`: "

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from time import monotonic
 
-from .._core.context import Binding
+from .._core import context
 from .._core.errors import ConfigError
 from .._os import native
 from .._os.control_socket import Inbox
@@ -22,11 +22,13 @@ from .._supervisor.spec import Spec
 # A starting supervisor writes a heartbeat twice a second.
 _LONGEST_SILENCE = 60.0
 _START_POLL_INTERVAL = 0.1
+_STOP_POLL_INTERVAL = 0.005
 _LONGEST_ABORT = 5.0
+_LONGEST_FORK = 1.0
 _RELAUNCH_INTERVAL = 1.0
 # The application's directories come last here, so that they hide none of the supervisor's imports.
 BOOT = (
-    "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[5:]; "
+    "import gc, sys; gc.disable(); sys.path[:] = [p for p in sys.path if p] + sys.argv[5:]; "
     "from gsyncinvoke._supervisor.main import main; main()"
 )
 
@@ -57,14 +59,18 @@ class Generation:
         self._owner = os.getpid()
         self._launched: list[int] = []
         self._relaunched_at = 0.0
-        self.binding = Binding(self.runtime.path, None if spec.is_private else self._relaunch)
+        self.binding = context.Binding(
+            self.runtime.path, None if spec.is_private else self._relaunch
+        )
 
     def start(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Return when every worker is ready. `meanwhile` is called often, and may raise or fork."""
         status, theirs = os.pipe()
         try:
             try:
-                self._launch(theirs)
+                if not (self._request_fork(theirs) and _wait_readable(status, _LONGEST_FORK)):
+                    # If the fork comes after all, one of the two finds that it is not needed.
+                    self._launch(theirs)
             finally:
                 native.close(theirs)
             _await_ready(status, meanwhile)
@@ -120,6 +126,20 @@ class Generation:
             self._reap()
             self._launch(None)
 
+    def _request_fork(self, status: int) -> bool:
+        """Only a dispatcher's runner is sure to have the same code and user as a supervisor."""
+        if not (self._spec.is_private and context.supervised and context.worker_of is None):
+            return False
+        from .._supervisor.fork_server import request_fork
+
+        return request_fork(
+            os.environ[context.RUNTIME_VARIABLE],
+            self._spec.dump(),
+            self.runtime.path,
+            {**os.environ, **self._env},
+            (self._lifeline[0], self._commands[0], status),
+        )
+
     def _launch(self, status: int | None) -> None:
         passed = [self._lifeline[0], self._commands[0], *([] if status is None else [status])]
         first = max(passed) + 1
@@ -168,11 +188,11 @@ def _await_ready(status: int, meanwhile: Callable[[], None]) -> None:
 
 def _pause() -> None:
     if native.current_hub() is None:
-        native.sleep(0.01)
+        native.sleep(_STOP_POLL_INTERVAL)
     else:
         import gevent
 
-        gevent.sleep(0.01)
+        gevent.sleep(_STOP_POLL_INTERVAL)
 
 
 def _wait_readable(fd: int, seconds: float) -> bool:

@@ -25,6 +25,7 @@ DUMP_SIGNAL = signal.SIGUSR2
 SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _LONGEST_FAILED_EXIT = 1.0
+_OBJECTS_BETWEEN_COLLECTIONS = 2**17
 
 # In a template's fork: the template's files, which are hidden from the collector.
 preloaded_files: list[Any] | None = None
@@ -64,6 +65,19 @@ def signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+@contextlib.contextmanager
+def few_collections() -> Iterator[None]:
+    """For imports, which make many objects and little garbage. It saves a fifth of their time."""
+    before = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        # Unless the import has chosen its own.
+        if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(before[0])
+
+
 def shed_parent(keep: Iterable[int]) -> None:
     """Give up the parent's signal handlers, and all of its descriptors but `keep`."""
     # The parent's objects must never be collected here: their descriptors are closed.
@@ -88,7 +102,7 @@ def run_child(
         os.setsid()
         prepare()
         if control.parent_death_pipe >= 0:
-            _die_with_parent(control.parent_death_pipe)
+            die_when_closed(control.parent_death_pipe)
         set_title(title)
         faulthandler.enable(control.fd)
         faulthandler.register(DUMP_SIGNAL, control.fd)
@@ -186,22 +200,22 @@ def explain(error: BaseException) -> str:
     ).strip()
 
 
-def _die_with_parent(parent_death_pipe: int) -> None:
-    """Only the parent holds the other end of this pipe, and it writes nothing."""
+def die_when_closed(pipe: int) -> None:
+    """Kill this process's group when the pipe's other end, to which nothing is written, closes."""
     if sys.platform == "linux":
         # The kernel itself kills the whole group, even in a C call that holds the GIL.
-        fcntl.fcntl(parent_death_pipe, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent_death_pipe, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(parent_death_pipe, fcntl.F_SETFL, os.O_ASYNC)
-        if native.wait_readable(parent_death_pipe, 0):
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+        if native.wait_readable(pipe, 0):
             os._exit(1)
     else:
-        native.start_new_thread(_kill_group_when_closed, (parent_death_pipe,))
+        native.start_new_thread(_kill_group_when_closed, (pipe,))
 
 
-def _kill_group_when_closed(parent_death_pipe: int) -> None:
+def _kill_group_when_closed(pipe: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    os.read(parent_death_pipe, 1)
+    os.read(pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
 

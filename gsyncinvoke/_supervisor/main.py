@@ -10,6 +10,7 @@ import signal
 import sys
 from dataclasses import replace
 from time import monotonic
+from typing import NoReturn
 
 from .._core import context
 from .._core.errors import ConfigError
@@ -29,12 +30,19 @@ _WANTED_DESCRIPTORS = 16384
 def main() -> None:
     # A master of an earlier release passes these too, and must be told of the other version.
     text, directory, lifeline, status = sys.argv[1:5]
-    pipes = int(lifeline), int(lifeline) + 1
+    gc.freeze()
+    gc.enable()
+    _run(text, directory, int(lifeline), int(lifeline) + 1, int(status))
+
+
+def _run(text: str, directory: str, lifeline: int, commands: int, status: int) -> NoReturn:
+    pipes = lifeline, commands
     child_main.ignore_service_signals()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    child_main.close_all_but((*pipes, int(status)))
-    launcher = _Launcher(int(status))
+    child_main.close_all_but((*pipes, status))
+    launcher = _Launcher(status)
+    launcher.heartbeat()
     try:
         _supervise(Spec.parse(text), runtime.Runtime(directory), pipes, launcher)
     except ConfigError as error:
@@ -112,7 +120,7 @@ def _serve(host: Host, pipes: tuple[int, int], launcher: _Launcher, just_died: b
     except ConfigError as error:
         launcher.tell("failed", str(error))
     else:
-        supervisor.run()
+        supervisor.run(_run)
     supervisor.shut_down()
     home.remove()
     runtime.sweep(os.path.dirname(home.path))

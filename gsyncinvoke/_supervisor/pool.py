@@ -8,13 +8,16 @@ from typing import Any
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
+from .._os.child_main import few_collections
 from .._os.children import Launch
+from .._os.control_socket import ControlSocket
 from .._os.log import log
 from .._protocol import slots
 from .._protocol.counters import Counters
 from .._protocol.report import count_waiting
 from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
+from .._worker.lifecycle import load
 from .._worker.serve import serve
 from .autoscaler import Autoscaler, Load
 from .slot import FINISH, Grace, Slot
@@ -172,7 +175,7 @@ class Pool:
         title = f"gsyncinvoke: worker {self.settings.name} {index}"
         if self._preloads:
             return config, self._template.forker(title, config)
-        return config, self._host.children.forker(title, partial(serve, config))
+        return config, self._host.children.forker(title, partial(_run_worker, config))
 
     def _configure_worker(self, index: int, max_calls: int | None) -> WorkerConfig:
         host = self._host
@@ -188,6 +191,12 @@ class Pool:
             log_file=host.log_file,
             watch=host.spec.watch,
         )
+
+
+def _run_worker(config: WorkerConfig, control: ControlSocket) -> None:
+    with few_collections():
+        loaded = load(config)
+    serve(config, control, loaded)
 
 
 def _summarize(failure: str) -> str:

@@ -9,6 +9,7 @@ from .._core import discovery
 from .._core.errors import ConfigError
 from .._core.text import describe_exit
 from .._integrations.frameworks import discover
+from .._os.child_main import few_collections
 from .._os.children import Children
 from .._os.control_socket import ControlSocket
 from .spec import Plan, Spec
@@ -58,7 +59,8 @@ def _report(spec: Spec, control: ControlSocket) -> None:
 
     culprits: list[str] = []
     try:
-        found = discover(spec.modules, on_found)
+        with few_collections():
+            found = discover(spec.modules, on_found)
     except Exception as error:
         culprits = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         culprits.append(getattr(error, "filename", None) or "")

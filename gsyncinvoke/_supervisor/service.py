@@ -7,6 +7,7 @@ from typing import Any
 
 from .._core import context, discovery
 from .._core.text import describe_exit
+from .._os.child_main import few_collections
 from .._os.control_socket import ControlSocket
 from .._os.log import log
 from .._os.supervised import SupervisedChild
@@ -66,6 +67,7 @@ class Service:
     def _main(self, control: ControlSocket) -> None:
         host = self._host
         os.environ[context.RUNTIME_VARIABLE] = host.runtime.path
-        entry = discovery.resolve(self._definition["entry"])
+        with few_collections():
+            entry = discovery.resolve(self._definition["entry"])
         temp_dir = os.path.dirname(host.runtime.path)
         entry(self._definition["argument"], host.spec, temp_dir, host.log_file, control)

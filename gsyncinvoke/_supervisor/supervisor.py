@@ -10,6 +10,7 @@ from typing import Any
 
 from .._core.errors import ConfigError
 from .._os.log import log
+from .fork_server import ForkServer, Main
 from .lifeline import Lifeline
 from .pool import Pool
 from .probe import Probe
@@ -71,12 +72,24 @@ class Supervisor:
         self._standby.delay()
         self._wait(0.0)
 
-    def run(self) -> None:
-        while not self._lifeline.stopping:
-            wake = self._reloader.step(self._renew, self._follow) if self._reloader else math.inf
-            if self._runs_services == self._lifeline.retired:
-                self._switch_services(on=not self._lifeline.retired)
-            self._wait(min(wake, self._step_pools(), self._step_services(), self._ensure_standby()))
+    def run(self, main: Main) -> None:
+        """`main` is what the supervisors of the dispatchers' private pools run."""
+        host = self._host
+        with contextlib.ExitStack() as stack:
+            steps = [self._step_plan, self._step_pools, self._step_services, self._ensure_standby]
+            if host.spec.run_tasks and not self._is_private:
+                # Without it, the runners start interpreters.
+                with contextlib.suppress(OSError):
+                    server = ForkServer(host.runtime.path, host.children, main)
+                    steps.append(stack.enter_context(contextlib.closing(server)).step)
+            while not self._lifeline.stopping:
+                self._wait(min(step() for step in steps))
+
+    def _step_plan(self) -> float:
+        wake = self._reloader.step(self._renew, self._follow) if self._reloader else math.inf
+        if self._runs_services == self._lifeline.retired:
+            self._switch_services(on=not self._lifeline.retired)
+        return wake
 
     def shut_down(self) -> None:
         if self._reloader is not None:

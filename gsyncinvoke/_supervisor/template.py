@@ -8,6 +8,7 @@ from typing import Any
 
 from .._core.text import describe_exit
 from .._os import template_main
+from .._os.child_main import few_collections
 from .._os.children import Child, Children, Launch
 from .._os.control_socket import ControlSocket
 from .._os.log import log
@@ -123,7 +124,8 @@ class Template:
 
 
 def _main(config: WorkerConfig, control: ControlSocket) -> None:
-    loaded = load(config)
+    with few_collections():
+        loaded = load(config)
     config.log_file.install()
     our_fds = {control.fd, config.log_file.fd}
     for hazard in fork_hazards.prepare_for_forks(config.modules, our_fds):

@@ -1,9 +1,12 @@
 import os
+import signal
+import sys
 
+import psutil
 import pytest
-from harness import title, wait_for_death
+from harness import freeze, title, wait_for_death, wait_until
 
-from gsyncinvoke import ConfigError
+from gsyncinvoke import ConfigError, serving
 from gsyncinvoke._core.settings import Settings
 from gsyncinvoke._launcher.private_pool import start_pool
 from gsyncinvoke._supervisor.spec import Spec
@@ -37,3 +40,28 @@ def test_a_factory_that_fails_leaves_nothing(sandbox):
     with pytest.raises(ConfigError, match="No module named 'nowhere'"), start:
         pass
     assert sandbox.leftovers() == []
+
+
+def start_errand(sandbox):
+    script = "import errands; errands.tasks.submit('Errand')"
+    assert sandbox.run(sys.executable, "-c", script).returncode == 0
+
+
+@pytest.mark.parametrize("supervisor_is", ["running", "frozen"])
+def test_a_tasks_pool_is_forked_if_possible_and_dies_with_its_runner(sandbox, gate, supervisor_is):
+    with serving("errands"):
+        supervisor = sandbox.pools()[0]["supervisor_pid"]
+        wait_until(lambda: [each.state for each in sandbox.servers()[0].dispatchers] == ["running"])
+        if supervisor_is == "frozen":
+            freeze(supervisor)
+        try:
+            start_errand(sandbox)
+            (worker,) = gate.wait_for()
+            (runner,) = sandbox.processes("gsyncinvoke: task ")
+            private = psutil.Process(worker).parent()
+            assert private.ppid() == (supervisor if supervisor_is == "running" else runner.pid)
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
+        freeze(private.pid)
+        runner.kill()
+        wait_for_death(private.pid, worker)

@@ -1,0 +1,3 @@
+import gsyncinvoke
+
+gsyncinvoke.attach(globals(), "kit")
