@@ -66,6 +66,7 @@ setup(
             "ruff",
             "selenium",
             "sentry-sdk",
+            "setuptools>=70.1",
             "Sphinx",
             "structlog",
             "tqdm",

@@ -30,10 +30,12 @@ CLI = (sys.executable, "-m", "gsyncinvoke")
 
 
 def wait_until(condition, what="", patience=PATIENCE):
-    give_up = time.monotonic() + patience
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < give_up, f"gave up waiting for {what or condition}"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < patience, f"gave up waiting for {what or condition}"
+        # A long wait must not take the CPU from what it waits for.
+        time.sleep(min(0.005 + waited / 20, 0.1))
     return result
 
 

@@ -109,6 +109,7 @@ def test_a_bad_timeout_is_refused(error, values):
                 method(timeout=value)
 
 
+@pytest.mark.quick
 def test_importing_loads_nothing_that_gevent_patches(sandbox):
     script = """
 import sys

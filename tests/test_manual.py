@@ -17,6 +17,11 @@ with gsyncinvoke.serving("bank", "traced"):
     decimal.getcontext().prec = 3
     print(traced.billing.invoke().share(100, 3))
 """
+# The server ends the statement just before the deadline. A stall must not let the alarm in between.
+LATE_ALARM = """
+import tools
+Database.query_with_late_alarm = lambda self, sql: tools.expire(1000) or self.query(sql)
+"""
 
 
 def test_it_builds_without_warnings(sandbox):
@@ -76,7 +81,7 @@ def test_its_asyncio_script_runs(sandbox):
     assert result.stdout == "10 rows\n", result.stderr
 
 
-def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url):
+def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url, wide_margin):
     write_code(sandbox, "docs/timeouts.rst")
     dialect = url.split(":")[0].split("+")[0]
     base, error = {
@@ -89,10 +94,17 @@ def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url):
         # There, a statement that only sleeps reports no error when it is interrupted.
         base, slow = "bounded.MySQL", "SELECT 1 FROM mysql.user WHERE SLEEP(1000)"
     source = DRIVER.format(url=url, kill_after=1000).replace("(Driver)", f"({base})")
-    sandbox.write("real.py", f"import bounded, cancelling\n{source}")
+    sandbox.write("real.py", f"import bounded, cancelling\n{source}{LATE_ALARM}")
     sync = serve("real")
     before = sync.invoke().connection()
-    with pytest.raises(error, match=r"max_statement_time|exceeded|'query'"):
-        sync.invoke(BRIEF).query(slow)
+    if dialect == "mysql":
+        with pytest.raises(error, match=r"max_statement_time|exceeded"):
+            sync.invoke(BRIEF).query_with_late_alarm(slow)
+        is_mariadb = "MariaDB" in base
+        limit = "@@max_statement_time" if is_mariadb else "@@max_execution_time / 1000"
+        assert 0 < sync.invoke(60).query(f"SELECT {limit}") < 55
+    else:
+        with pytest.raises(error, match="'query'"):
+            sync.invoke(BRIEF).query(slow)
     assert sync.invoke(60).query("SELECT 1") == 1
-    assert dialect == "mysql" or sync.invoke().connection() == before
+    assert sync.invoke().connection() == before

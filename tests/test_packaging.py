@@ -1,10 +1,13 @@
 import os
 import shutil
 import sys
+import tarfile
 
-import pytest
-from harness import ROOT
+from harness import ROOT, need
 from manual import write_code
+
+NOT_SOURCE = (".?*_cache", ".git*", ".hypothesis", ".venv*", "__pycache__", "*.egg-info", "*.db*")
+BUILT = ("_build", "build", "dist", "minilm")
 
 
 def succeed(sandbox, *command, **options):
@@ -12,32 +15,42 @@ def succeed(sandbox, *command, **options):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
-def test_an_installed_copy_runs_the_quick_start(sandbox, form):
+def test_a_wheel_an_sdist_and_a_git_url_each_run_the_quick_start(sandbox):
+    need(shutil.which("git"), "needs git")
     source = sandbox.path / "source"
-    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
-    shutil.copytree(ROOT, source, ignore=ignore)
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*NOT_SOURCE, *BUILT))
+    folders = ("benchmarks", "docs", "examples", "gsyncinvoke", "tests", ".ci")
+    files = [path for name in folders for path in (source / name).rglob("*") if path.is_file()]
+    files += [source / name for name in ("CHANGELOG.rst", "Makefile", "pyproject.toml")]
     sandbox.env.update(PYTHONPATH="", HOME=os.path.expanduser("~"))
-    if form == "git":
-        git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
-        for command in (("init",), ("add", "."), ("commit", "-m", "test")):
-            succeed(sandbox, *git, *command)
-        package = f"git+file://{source}"
-    else:
-        succeed(sandbox, sys.executable, "-m", "build", f"--{form}", "-o", "dist", source)
-        (package,) = sandbox.path.glob("dist/*")
-    succeed(sandbox, sys.executable, "-m", "venv", "empty")
-    sandbox.env["PATH"] = f"{sandbox.path}/empty/bin:/usr/bin:/bin"
-    succeed(sandbox, "pip", "install", "--no-compile", package, "flask")
-    shutil.rmtree(source)
-    sandbox.env["HOME"] = str(sandbox.path)
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (("init",), ("add", "."), ("commit", "-m", "test")):
+        succeed(sandbox, *git, *command)
+    succeed(sandbox, sys.executable, "-m", "build", "--no-isolation", "-o", "dist", source)
+    (wheel,), (sdist,) = sandbox.path.glob("dist/*.whl"), sandbox.path.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert {str(path.relative_to(source)) for path in files} - packed == set()
 
+    succeed(sandbox, sys.executable, "-m", "venv", "--without-pip", "empty")
+    sandbox.env["PATH"] = f"{sandbox.path}/empty/bin:/usr/bin:/bin"
+    pip = (sys.executable, "-m", "pip", "--python", "empty/bin/python")
     assert write_code(sandbox, "README.rst") == ["app.py"]
-    server = sandbox.gunicorn(app="app:app")
+    for package in (wheel, sdist, f"git+file://{source}"):
+        succeed(sandbox, *pip, "install", "--no-compile", package, "flask")
+        check_installation(sandbox)
+        succeed(sandbox, *pip, "uninstall", "--yes", "gsyncinvoke")
+
+
+def check_installation(sandbox):
+    env = {"HOME": str(sandbox.path), "PYTHONDONTWRITEBYTECODE": ""}
+    server = sandbox.gunicorn(app="app:app", env=env)
     assert server.get("/users/3").json == {"id": 3}
-    assert "Users" in sandbox.run("gsyncinvoke", "status").stdout
+    assert "Users" in sandbox.run("gsyncinvoke", "status", env=env).stdout
+    assert server.stop() == 0
     assert list(sandbox.path.glob("empty/lib/*/site-packages/gsyncinvoke/py.typed"))
     for extra in ("tasks", "metrics"):
-        assert f'".[{extra}]"' in sandbox.run("python", "-c", f"import gsyncinvoke.{extra}").stderr
-    refusal = sandbox.run("gsyncinvoke", "tasks", "-A", "app", "list").stderr
+        refusal = sandbox.run("python", "-c", f"import gsyncinvoke.{extra}", env=env).stderr
+        assert f'".[{extra}]"' in refusal
+    refusal = sandbox.run("gsyncinvoke", "tasks", "-A", "app", "list", env=env).stderr
     assert refusal.startswith("Error: gsyncinvoke.tasks needs SQLAlchemy")

@@ -4,7 +4,9 @@ import os
 import sys
 
 import kit
-from web import app  # noqa: F401
+
+if "gunicorn.arbiter" in sys.modules:
+    from web import app  # noqa: F401
 
 IMPORTED_IN = os.getpid()
 if "pytest" not in sys.modules:

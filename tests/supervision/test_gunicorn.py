@@ -28,6 +28,7 @@ def assert_works(server):
     assert server.value("echo", 2) == 2
 
 
+@pytest.mark.quick
 def test_a_quick_route_answers_while_every_worker_blocks(sandbox, gate, background):
     server = sandbox.gunicorn()
     calls = [background(server.value, "block_in_c", gate.path) for _ in range(5)]
@@ -146,6 +147,14 @@ def test_a_start_hook_that_raises_stops_the_server(sandbox):
     assert sandbox.leftovers() == []
 
 
+@pytest.mark.quick
+def test_the_ready_made_configuration_survives_a_timeout_and_a_crash(sandbox):
+    server = sandbox.gunicorn(config="python:gsyncinvoke.conf")
+    assert_works(server)
+    assert server.stop() == 0
+    assert sandbox.leftovers() == []
+
+
 def test_two_servers_keep_to_their_own_pools(sandbox):
     first, second = (sandbox.gunicorn(env={"WHO": who}) for who in "ab")
     assert (first.value("getenv", "WHO"), second.value("getenv", "WHO")) == ("a", "b")
@@ -183,7 +192,7 @@ def test_workers_run_as_the_web_workers_user(sandbox):
     # This Python may be installed where nobody cannot read.
     home, paths = sandbox.path / "python", sysconfig.get_paths()
     library = home / "lib" / os.path.basename(paths["stdlib"])
-    skipped = shutil.ignore_patterns("site-packages", "test", "config-*")
+    skipped = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc", "idlelib")
     shutil.copytree(paths["stdlib"], library, ignore=skipped)
     sandbox.write(
         "main.py", "import os, tools\ntools.note('users', os.getuid())\nfrom web import *"

@@ -13,8 +13,9 @@ from harness import freeze, lines, load, need, wait_for_death, wait_until
 from gsyncinvoke._launcher.servers import find_generations
 
 EDITION = """
-import kit
-from web import app
+import kit, sys
+if "gunicorn.arbiter" in sys.modules:
+    from web import app
 kit.Kit.edition = lambda self: {}
 """
 

@@ -17,11 +17,15 @@ EXAMPLE = ROOT / "examples/model_app"
 def env():
     from huggingface_hub import snapshot_download
 
+    files = ["onnx/model.onnx", "tokenizer.json"]
     try:
-        files = ["onnx/model.onnx", "tokenizer.json"]
-        return {"MODEL_DIR": snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files)}
+        folder = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files)
+        # With no way to the hub, the client returns whatever part it has.
+        for name in files:
+            os.stat(f"{folder}/{name}")
     except Exception as error:
         need(False, f"needs the model from Hugging Face: {error}")
+    return {"MODEL_DIR": folder}
 
 
 @pytest.fixture

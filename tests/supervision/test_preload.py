@@ -134,7 +134,7 @@ def test_nothing_outlives_a_killed_server_or_supervisor(sandbox, victim):
 @pytest.mark.parametrize("how", ["HUP", "--reload"])
 def test_a_reload_imports_the_new_code(sandbox, how):
     patch = "from gevent import monkey\nmonkey.patch_all()\n" if how == "HUP" else ""
-    sandbox.write("main.py", f"{patch}from preloaded import app")
+    sandbox.write("main.py", f"{patch}from preloaded import *")
     sandbox.write("extra.py", "EDITION = 1")
     flags = ["--reload"] if how == "--reload" else []
     env = {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -149,6 +149,7 @@ def test_a_reload_imports_the_new_code(sandbox, how):
     assert "ERROR" not in server.output
 
 
+@pytest.mark.quick
 def test_signals_to_the_whole_service_end_no_process(preload, sandbox):
     sync = preload()
     ours = sandbox.processes("gsyncinvoke:")

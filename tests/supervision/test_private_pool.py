@@ -1,6 +1,5 @@
 import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -42,20 +41,17 @@ def test_a_factory_that_fails_leaves_nothing(sandbox):
     assert sandbox.leftovers() == []
 
 
-def start_errand(sandbox):
-    script = "import errands; errands.tasks.submit('Errand')"
-    assert sandbox.run(sys.executable, "-c", script).returncode == 0
-
-
 @pytest.mark.parametrize("supervisor_is", ["running", "frozen"])
-def test_a_tasks_pool_is_forked_if_possible_and_dies_with_its_runner(sandbox, gate, supervisor_is):
+def test_a_tasks_pool_is_forked_if_possible_and_dies_with_its_runner(
+    sandbox, gate, errand, supervisor_is
+):
     with serving("errands"):
         supervisor = sandbox.pools()[0]["supervisor_pid"]
         wait_until(lambda: [each.state for each in sandbox.servers()[0].dispatchers] == ["running"])
         if supervisor_is == "frozen":
             freeze(supervisor)
         try:
-            start_errand(sandbox)
+            errand()
             (worker,) = gate.wait_for()
             (runner,) = sandbox.processes("gsyncinvoke: task ")
             private = psutil.Process(worker).parent()

@@ -1,9 +1,7 @@
 """Signals that arrive at awkward moments, or reach more processes than the master."""
 
-import json
 import os
 import signal
-import sys
 from concurrent.futures import wait
 
 import psutil
@@ -20,19 +18,13 @@ gsyncinvoke.attach(globals())
 """
 
 
-def submit(sandbox):
-    script = "import errands; errands.tasks.submit('Errand')"
-    assert sandbox.run(sys.executable, "-c", script).returncode == 0
-
-
 def dispatchers(sandbox, count):
     """The servers' pids by their dispatchers' pids, once there are that many and all run."""
 
     def settled():
-        output = sandbox.cli("status", "--json", "--temp-dir", sandbox.temp).stdout
-        found = json.loads(output).get("dispatchers", [])
-        is_settled = [each["state"] for each in found] == ["running"] * count
-        return is_settled and {each["pid"]: each["server_pid"] for each in found}
+        found = [(each, server.pid) for server in sandbox.servers() for each in server.dispatchers]
+        is_settled = [each.state for each, _ in found] == ["running"] * count
+        return is_settled and {each.pid: server for each, server in found}
 
     return wait_until(settled, f"{count} dispatchers")
 
@@ -96,8 +88,10 @@ def test_hup_under_preload_warns_that_the_web_code_stays(sandbox):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_after_hup_only_a_graceful_stop_waits_for_the_old_items(sandbox, gate, background, number):
-    submit(sandbox)
+def test_after_hup_only_a_graceful_stop_waits_for_the_old_items(
+    sandbox, gate, background, errand, number
+):
+    errand()
     server = sandbox.gunicorn("--graceful-timeout", "1000", app="errands:app")
     gate.wait_for()
     reload(server)
@@ -157,8 +151,8 @@ def test_winch_after_usr2_stops_the_old_dispatcher_until_web_workers_return(sand
             os.kill(pid, signal.SIGINT)
 
 
-def test_usr1_and_hup_to_every_process_end_none_of_ours(sandbox, gate):
-    submit(sandbox)
+def test_usr1_and_hup_to_every_process_end_none_of_ours(sandbox, gate, errand):
+    errand()
     sandbox.gunicorn(app="errands:app")
     gate.wait_for()
     ours = sandbox.processes("gsyncinvoke:")

@@ -31,8 +31,8 @@ from gsyncinvoke._caller.connections import Connection
         (lambda: os.kill(os.getpid(), signal.SIGKILL), -signal.SIGKILL, "SIGKILL"),
     ],
 )
-def test_a_dying_worker_fails_its_own_call_alone(serve, gate, background, ending, code, words):
-    sync = serve()
+def test_a_dying_worker_fails_its_own_call_alone(shared, gate, background, ending, code, words):
+    sync = shared(workers=2)
     other = background(sync.invoke().hold, gate.path, "safe")
     gate.wait_for()
     (idle,) = [worker.pid for worker in sync.worker_info() if worker.is_available]
@@ -86,6 +86,7 @@ def test_a_killed_supervisor_is_replaced(serve, sandbox, gate, background, victi
         wait_for_death(*old)
 
 
+@pytest.mark.quick
 def test_a_killed_supervisor_is_replaced_with_no_caller(serve, sandbox):
     serve()
     old = sandbox.pools()[0]["supervisor_pid"]
