@@ -96,4 +96,4 @@ def test_the_manuals_script_has_one_trace(sandbox):
     assert result.returncode == 0, result.stderr
     traces = dict(line.split()[1:] for line in result.stdout.splitlines() if line[:5] == "span ")
     assert traces["request"] == traces["Billing.charge"]
-    assert "request_id=a1b2" in result.stdout
+    assert "request_id='a1b2'" in result.stdout

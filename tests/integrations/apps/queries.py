@@ -31,8 +31,10 @@ if IS_WORKER and LAYER != "django":
 
 class OverSQLAlchemy:
     def __init__(self):
+        # That dialect ignores the URL's query in older versions.
+        query = dict(sa.engine.make_url(URL).query) if "+mariadbconnector:" in URL else {}
         self.engine = sa.create_engine(
-            URL, poolclass=sa.pool.QueuePool, pool_size=1, max_overflow=0
+            URL, connect_args=query, poolclass=sa.pool.QueuePool, pool_size=1, max_overflow=0
         )
 
     @contextlib.contextmanager
