@@ -34,8 +34,8 @@ def _program(name, *patterns):
 class DatabaseServer:
     """Neither server runs as root, so root hands the folder to nobody."""
 
-    def __init__(self):
-        self.home = Path(tempfile.mkdtemp(prefix="db", dir="/tmp"))
+    def __init__(self, top="/tmp"):
+        self.home = Path(tempfile.mkdtemp(prefix="db", dir=top))
         self._user = {}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
@@ -121,11 +121,11 @@ class MariaDB(DatabaseServer):
     first_database = "mysql"
     stop_signal = signal.SIGTERM
 
-    def __init__(self):
+    def __init__(self, top="/tmp"):
         mysql = os.environ.get("MYSQLD")
         server = mysql or _program("mariadbd", "/usr/sbin")
         need(find_spec("MySQLdb"), f"{REMEDY}, then pip install mysqlclient")
-        super().__init__()
+        super().__init__(top)
         common = (
             "--no-defaults",
             f"--datadir={self.home}/data",
@@ -210,8 +210,13 @@ def make_engine(url, **options):
     return sa.create_engine(url, poolclass=sa.NullPool, **options)
 
 
+# For the present test's database. Tests poll it, and a new connection costs a server up to 8 ms.
+_kept = {}
+
+
 def execute(url, statement, **parameters):
-    with make_engine(url, isolation_level="AUTOCOMMIT").connect() as connection:
+    engine = _kept.get(url) or make_engine(url, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
         result = connection.execute(sa.text(statement), parameters)
         return result.all() if result.returns_rows else None
 
@@ -224,7 +229,9 @@ def postgresql():
 
 @pytest.fixture(scope="session")
 def mariadb():
-    yield (server := MariaDB())
+    # It syncs each table and index that it creates, which takes three times as long on a disk.
+    has_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**32
+    yield (server := MariaDB("/dev/shm" if has_memory else "/tmp"))
     server.remove()
 
 
@@ -236,4 +243,10 @@ def database(request):
 
 @pytest.fixture
 def url(database, sandbox):
-    return database.new_database() if database else f"sqlite:///{sandbox.path}/tasks.db"
+    if database is None:
+        yield f"sqlite:///{sandbox.path}/tasks.db"
+        return
+    url = database.new_database()
+    _kept[url] = sa.create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True)
+    yield url
+    _kept.pop(url).dispose()

@@ -32,10 +32,10 @@ def test_the_task_verbs(make_shop, cli):
     assert cli("submit", "Count") == "2\n"
 
 
-def test_prune_deletes_only_what_has_finished(shop):
+def test_prune_deletes_only_what_has_finished(shop, cli):
     done, pending = shop.submit(n=2, false=[1]), shop.submit()
     assert shop.cli("run", done).returncode == 0
-    assert shop.cli("prune", "--older-than", "0").stdout == "Deleted 1 finished task.\n"
+    assert cli("prune", "--older-than", "0") == "Deleted 1 finished task.\n"
     assert [info.id for info in shop.tasks.search()] == [pending]
     assert shop.sql("SELECT * FROM gsyncinvoke_failures") == []
 
@@ -77,19 +77,22 @@ def test_a_mistake_gets_a_message(make_shop, sandbox, arguments, words):
         (("list", "--status", "gone"), "pending, running"),
     ],
 )
+@pytest.mark.quick
 def test_a_wrong_argument_gets_a_message(cli, arguments, words):
     assert words in cli(*arguments, fails=True)
 
 
-def test_a_new_database_is_announced_once(make_shop, sandbox):
-    shop = make_shop()
-    assert shop.cli("list").stderr == f"Starting a new database: {sandbox.path}/tasks.db\n"
-    assert shop.cli("list").stderr == ""
+@pytest.mark.quick
+def test_a_new_database_is_announced_once(cli, sandbox):
+    announced = f"Starting a new database: {sandbox.path}/tasks.db\n"
+    assert cli("show", 1, fails=True).startswith(announced)
+    assert cli("show", 1, fails=True).startswith("Error: There is no task 1")
 
 
-def test_a_file_that_is_no_database_gets_a_message(make_shop, sandbox):
+@pytest.mark.quick
+def test_a_file_that_is_no_database_gets_a_message(cli, sandbox):
     sandbox.write("tasks.db", "x" * 5000)
-    assert "Error: The tasks' database failed" in make_shop().cli("list").stderr
+    assert "Error: The tasks' database failed" in cli("list", fails=True)
 
 
 def test_version_and_help_need_no_application(sandbox):

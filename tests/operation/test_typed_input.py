@@ -15,6 +15,8 @@ from gsyncinvoke._cli import main
 from gsyncinvoke._cli.tasks.times import parse_age, read_run_at
 from gsyncinvoke.tasks._admin import match_name
 
+pytestmark = pytest.mark.quick
+
 
 def listed(cli, *options, field="id"):
     return [each[field] for each in json.loads(cli("list", "--json", *options))]
@@ -191,6 +193,7 @@ def test_run_at_is_stored(cli, make_shop):
     assert before <= submitted <= datetime.now(timezone.utc)
 
 
+@pytest.mark.slow
 def test_typed_values_reach_the_task_and_are_shown(cli, make_shop):
     shop = make_shop()
     value = [UUID(int=1), Decimal("1.10"), date(2030, 1, 31), datetime(2030, 1, 31, 9)]

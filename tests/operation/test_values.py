@@ -28,6 +28,7 @@ def nested(leaves):
     )
 
 
+@pytest.mark.slow
 @given(nested(PLAIN))
 @example({"$uuid": "12345678-1234-5678-1234-567812345678"})
 def test_a_plain_value_is_stored_as_plain_json(value):
@@ -36,6 +37,7 @@ def test_a_plain_value_is_stored_as_plain_json(value):
     assert repr(parse_json(text)) == repr(value)
 
 
+@pytest.mark.slow
 @given(nested(PLAIN | TYPED))
 @example([{"$date": "2030-01-31"}, date(2030, 1, 31), Decimal("1.10")])
 @example(datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=BERLIN))

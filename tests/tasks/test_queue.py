@@ -13,6 +13,8 @@ from harness import ROOT
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, Task, TaskNotFound, TaskQueue
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_submitted_task_is_pending(shop):
     before = datetime.now(timezone.utc) - timedelta(seconds=1)
@@ -122,12 +124,20 @@ def test_a_connection_to_another_database_is_refused(shop, sandbox):
         shop.tasks.submit("Count", connection=connection)
 
 
-def test_several_processes_can_create_the_tables_at_once(shop, sandbox, gate):
-    script = "import jobs, sqlalchemy, tools; tools.wait_at('gate'); jobs.tasks.submit('Count')"
-    racers = [sandbox.start(sys.executable, "-c", script) for _ in range(5)]
+RACERS = """
+import os, jobs, tools, gsyncinvoke.tasks._db.store
+all(os.fork() for _ in range(4))
+tools.wait_at("gate")
+os.write(1, b"%d " % jobs.tasks.submit("Count"))
+"""
+
+
+@pytest.mark.slow
+def test_several_processes_can_create_the_tables_at_once(shop, sandbox, gate, background):
+    racers = background(sandbox.run, sys.executable, "-c", RACERS)
     gate.wait_for(5)
     gate.open()
-    assert [racer.wait() for racer in racers] == [0] * 5
+    assert (len(set(racers.result().stdout.split())), racers.result().stderr) == (5, "")
     assert len(shop.tasks.search()) == 5
 
 
@@ -138,6 +148,7 @@ def test_a_newer_format_is_refused(shop, make_shop):
         make_shop(shop.url).tasks.search()
 
 
+@pytest.mark.slow
 def test_a_database_of_format_1_opens_whole(make_shop, sandbox):
     shutil.copy(ROOT / "tests/fixtures/format-1.sqlite", sandbox.path / "tasks.db")
     shop = make_shop()

@@ -67,18 +67,16 @@ def test_of_those_who_race_for_a_tick_only_one_sees_it(mail, background):
         let_years_pass(shop, 1)
 
 
-def test_downtime_runs_only_the_latest_tick_and_an_unfinished_run_skips_one(mail, gate):
+def test_downtime_runs_only_the_latest_tick_and_an_unfinished_run_skips_one(mail, gate, caplog):
     shop = mail(schedules=yearly(params={"n": 1, "wait": [0]}))
-    first = shop.dispatcher()
-    wait_until(
-        lambda: shop.tasks.search() == [] and shop.sql("SELECT * FROM gsyncinvoke_schedules")
-    )
-    first.stop()
+    look(shop)
+    assert shop.tasks.search() == []
     let_years_pass(shop, 3)
     shop.dispatcher()
     gate.wait_for()
     let_years_pass(shop, 1)
-    shop.dispatcher().wait_for_output("skipped a tick, because its last run, task 1, is unfinished")
+    look(shop)
+    assert "skipped a tick, because its last run, task 1, is unfinished" in caplog.text
     assert shop.admin.run_schedule("Mail") == (1, False)
     gate.open()
     assert shop.wait_for(1).owner == "cron"
