@@ -78,6 +78,9 @@ class Registry:
     def name_of(self, task: object) -> str:
         """The stored name of a class, a job or a name, which must be registered."""
         name = self.find_name(task)
+        if isinstance(name, str) and name not in self.work and self.find_late is not None:
+            with contextlib.suppress(ConfigError):
+                self.find_late(name)
         if not isinstance(name, str) or name not in self.work:
             raise ConfigError(
                 f"No task named {quote(name)} is registered; this queue has "
@@ -127,10 +130,7 @@ class Registry:
 
     def _add(self, name: str, work: Work, given: dict[str, Any]) -> None:
         check_name("name", name)
-        retry_on = _check_retry_on(name, given.pop("retry_on"))
-        cut_offs = [e.__name__ for e in (InvokeTimeout, WorkerLost) if issubclass(e, retry_on)]
-        options = Options(**given, retried_cut_offs=cut_offs)
-        options.check(name)
+        options, retry_on = make_options(name, given)
         origin = _running_module()
         if name in self.work and not _is_again(self.work[name], self._origins[name], work, origin):
             raise ConfigError(
@@ -165,6 +165,17 @@ class Registry:
         options = self._config.options[name]
         queue = {} if options.queue == DEFAULT_QUEUE else {"queue": options.queue}
         return {"name": name, "version": options.version, **queue}
+
+
+def make_options(
+    name: str, given: dict[str, Any]
+) -> tuple[Options, tuple[type[BaseException], ...]]:
+    """Also returns `retry_on`, which only a worker can use."""
+    retry_on = _check_retry_on(name, given.pop("retry_on", Exception))
+    cut_offs = [e.__name__ for e in (InvokeTimeout, WorkerLost) if issubclass(e, retry_on)]
+    options = Options(**given, retried_cut_offs=cut_offs)
+    options.check(name)
+    return options, retry_on
 
 
 def _check_retry_on(name: str, given: Any) -> tuple[type[BaseException], ...]:

@@ -98,13 +98,25 @@ def _insert(
     return task_id
 
 
+def take_write_lock(connection: sa.Connection) -> None:
+    """SQLite waits for that lock only if the transaction has not read anything yet."""
+    try:
+        connection.execute(schema.versions.delete().where(sa.false()))
+    except sa.exc.OperationalError as error:
+        if "no such table" not in str(error.orig):
+            raise
+
+
 def _check_file(database: Database, connection: sa.Connection) -> _Target:
     ours = database.url
+    is_open = getattr(connection.connection.dbapi_connection, "in_transaction", False)
+    if is_open:
+        take_write_lock(connection)
     path = connection.scalar(sa.text("SELECT file FROM pragma_database_list WHERE seq = 0"))
     is_same = "uri" in ours.query or realpath(path) == realpath(ours.database or "")
     if not (database.is_sqlite and is_same):
         raise _elsewhere(connection, ours)
-    if getattr(connection.connection.dbapi_connection, "in_transaction", False):
+    if is_open:
         # It may hold the write lock, for which a connection of ours would wait in vain.
         migration.migrate(connection)
     else:
