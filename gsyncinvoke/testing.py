@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ._caller.inline import Inline
 from ._caller.invoker import SyncInvoker, definition_of, redirected
 from ._core.driver import Driver
 from ._core.errors import ConfigError
-from ._inline import Inline
 
 __all__ = ["inline"]
 

@@ -4,19 +4,18 @@ The client tells it what has happened, and reads from it what to wait for and un
 """
 
 import enum
-import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .._core.batching import Batching
-from .._core.errors import InvokeTimeout, WorkerLost
+from .._core.errors import InvokeTimeout, WorkerLost, quote
+from .._core.settings import Settings
 from .._core.text import describe_exit
-from .._protocol.codec import Payload
-from .._protocol.frames import EXPIRED, PINNED, STALE, Frame
+from .._core.worker_info import WorkerInfo
+from .._protocol.codec import Packed, Payload
+from .._protocol.frames import EXPIRED, PINNED, STALE, Reply, ReplyHeader
 from .._protocol.slots import ExitRecord
-
-if TYPE_CHECKING:
-    from .connections import Connection
-    from .waiters import Waiter
+from .connections import Connection
+from .waiters import Steps, Waiter
 
 # How long past the deadline a worker's own answer, such as on_exception's value, is awaited.
 MARGIN = 0.07
@@ -44,49 +43,24 @@ UNSENT, SENT, DISCONNECTED, HELD, ANSWERED, TOO_LATE, FAILED, CLOSED = Stage
 class Call:
     """A call goes back to UNSENT only on proof that it has not started."""
 
-    __slots__ = (
-        "_give_up_at",
-        "action",
-        "arrival",
-        "batch",
-        "batching",
-        "budget",
-        "connection",
-        "deadline",
-        "error",
-        "has_queue_timeout",
-        "outcome",
-        "payload",
-        "pid",
-        "pool",
-        "reply",
-        "size_limit",
-        "slot",
-        "stage",
-        "ticket",
-        "waiter",
-        "wake_at",
-        "was_held",
-    )
-
-    # The client's own, which the state machine never looks at.
-    connection: "Connection | None"
-    waiter: "Waiter"
-    # Above 0 in a call that may join a batch: a method's, for any worker.
-    size_limit: int
     # Only in a call to a batched method.
-    batching: Batching | None
-    batch: Any  # the Batch that it is in, or None
-    outcome: tuple[int, bytes]
-
-    reply: Frame
+    batching: Batching | None = None
+    batch: Any = None  # the Batch that it is in
+    answer: tuple[int, Packed]
+    # Set when it is sent. The ticket stays if it comes back unstarted.
+    ticket = 0
+    pid: int
+    reply: ReplyHeader
     error: Exception
+    was_held = False
 
     def __init__(
         self,
-        pool: str,
+        settings: Settings,
         action: str,
+        is_method: bool,
         payload: Payload,
+        waiter: Waiter,
         arrival: float,
         budget: float,
         queue_timeout: float | None = None,
@@ -96,29 +70,29 @@ class Call:
 
         If `slot` is set, only that slot's worker will do.
         """
-        self.pool = pool
+        self.settings = settings
         self.action = action
+        self.is_method = is_method
         self.payload = payload
+        self.waiter = waiter
         self.arrival = arrival
         self.budget = budget
+        self.queue_timeout = queue_timeout
         self.slot = slot
-        self.has_queue_timeout = queue_timeout is not None
         self.deadline = self.wake_at = arrival + (
             budget if queue_timeout is None else queue_timeout
         )
+        self.connection: Connection | None = None
         self.stage = UNSENT
-        self.connection = self.batching = self.batch = None
-        self.ticket = self.pid = self.size_limit = 0
-        self.was_held = False
-        self._give_up_at = math.inf
+
+    @property
+    def pool(self) -> str:
+        return self.settings.name
 
     def copy_for(self, slot: int | None) -> "Call":
-        copy = Call(self.pool, self.action, self.payload, self.arrival, self.budget, None, slot)
-        copy.waiter = self.waiter
-        return copy
-
-    def deadline_if_sent(self, now: float) -> float:
-        return now + self.budget if self.has_queue_timeout else self.deadline
+        """The copy joins no batch."""
+        fields = self.payload, self.waiter, self.arrival, self.budget
+        return Call(self.settings, self.action, False, *fields, slot=slot)
 
     def sent(self, ticket: int, pid: int, deadline: float) -> None:
         self.ticket, self.pid, self.deadline = ticket, pid, deadline
@@ -135,26 +109,27 @@ class Call:
         self.error = error
         self.stage = FAILED
 
-    def received(self, frame: Frame) -> None:
-        if frame.ticket != self.ticket:
+    def received(self, header: ReplyHeader) -> None:
+        _, _, kind, ticket, flags, _ = self.reply = header
+        if ticket != self.ticket:
             self._lose(f"answered another call in place of {self.action!r}", None)
-        elif frame.kind == STALE:
-            self._unsend()
-        elif frame.kind == EXPIRED:
+        elif kind == STALE:
+            self.reopen()
+        elif kind == EXPIRED:
             self.stage = TOO_LATE
-        elif frame.flags & PINNED:
-            self.reply, self.was_held, self.stage = frame, True, HELD
+        elif flags & PINNED:
+            self.was_held, self.stage = True, HELD
         else:
-            self.reply, self.stage = frame, ANSWERED
+            self.stage = ANSWERED
 
-    def answered_in_batch(self, outcome: tuple[int, bytes]) -> None:
-        self.outcome = outcome
+    def answered_in_batch(self, answer: tuple[int, Packed]) -> None:
+        self.answer = answer
         self.stage = ANSWERED
 
     def disconnected(self, now: float, last_started: int) -> None:
         """`last_started` is the highest ticket that the slot has begun."""
         if last_started < self.ticket:
-            self._unsend()
+            self.reopen()
         elif now >= self.deadline:
             self.refused(self.timeout_error())
         else:
@@ -165,7 +140,7 @@ class Call:
     def exit_recorded(self, record: ExitRecord) -> None:
         """The record must be that of the incarnation that the call was sent to."""
         if record.last_started < self.ticket:
-            self._unsend()
+            self.reopen()
         else:
             self._lose_worker(record.exit_code)
 
@@ -190,17 +165,14 @@ class Call:
 
     def reopen(self) -> None:
         """It is known not to have started, and is to wait for a worker again."""
-        self._unsend()
+        self.wake_at = self.deadline
+        self.stage = UNSENT
 
     def timeout_error(self) -> InvokeTimeout:
         return InvokeTimeout(
-            f"{self.action!r} in pool {self.pool!r} did not answer within {self.budget:g} s. "
-            "It may have had its effect, or may yet."
+            f"{quote(self.action)} in pool {self.pool!r} did not answer within "
+            f"{self.budget:g} s. It may have had its effect, or may yet."
         )
-
-    def _unsend(self) -> None:
-        self.wake_at = self.deadline
-        self.stage = UNSENT
 
     def _lose_worker(self, exit_code: int | None) -> None:
         self._lose(f"{describe_exit(exit_code)} in {self.action!r}", exit_code)
@@ -214,3 +186,24 @@ class Call:
                 exit_code=exit_code,
             )
         )
+
+
+class Transport(Protocol):
+    """What carries a pool's calls: a client of real workers, or `inline`.
+
+    A call whose stage is HELD after a step takes further steps, or must be abandoned.
+    """
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    def perform(self, call: Call) -> Steps[Reply]: ...
+
+    def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
+        """Run a copy of the call on each worker."""
+
+    def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]: ...
+
+    def abandon(self, call: Call) -> None: ...
+
+    def worker_info(self) -> list[WorkerInfo]: ...

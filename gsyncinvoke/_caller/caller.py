@@ -7,15 +7,14 @@ from typing import Any
 from .._core.driver import current_call
 from .._core.errors import ConfigError, InvokeError
 from .._core.integration import Integration
-from .._core.message import SESSION, Invocation
 from .._core.settings import Settings
 from .._protocol import codec
-from .._protocol.frames import FAILURE, NEXT, STREAM, VALUE
-from .call import HELD, Call
-from .session import Session, is_in_session
-from .streams import Source, unwrap, unwrap_async
-from .transport import Reply, Transport
-from .waiters import Steps, Waiter, make_waiter
+from .._protocol.codec import SESSION
+from .._protocol.frames import FAILURE, STREAM, VALUE, Reply
+from .call import Call, Transport
+from .proxies import Invocation
+from .sessions import Session, is_in_session, stream_of, unwrap, unwrap_async
+from .waiters import AsyncWaiter, Steps, Waiter, make_waiter
 
 
 class Caller:
@@ -42,22 +41,32 @@ class Caller:
         """
         waiter = make_waiter()
         call = self._make_call(invocation, waiter, timeout, arrival, queue_timeout, slot)
-        kind, value = waiter.run(self.transport.perform(call, self._settings.max_waiting))
-        return value if kind == VALUE else unwrap(kind, self._source(call, kind, value))
+        try:
+            kind, value = waiter.run(self.transport.perform(call))
+        finally:
+            # An error's traceback may hold the call, which must not keep its files open.
+            call.payload = b""
+        if kind == VALUE:
+            return value
+        return unwrap(kind, stream_of(self.transport, call, value) if kind == STREAM else value)
 
     async def call_async(self, invocation: Invocation, timeout: float, arrival: float) -> Any:
-        from .async_waiter import AsyncWaiter
-
-        waiter = AsyncWaiter()
-        call = self._make_call(invocation, waiter, timeout, arrival)
-        kind, value = await waiter.run(self.transport.perform(call, self._settings.max_waiting))
-        return unwrap_async(kind, self._source(call, kind, value))
+        call = self._make_call(invocation, waiter := AsyncWaiter(), timeout, arrival)
+        try:
+            kind, value = await waiter.run(self.transport.perform(call))
+        finally:
+            call.payload = b""
+        if kind == STREAM:
+            value = stream_of(self.transport, call, value)
+        return unwrap_async(kind, value)
 
     def broadcast(self, invocation: Invocation, timeout: float, arrival: float) -> list[Any]:
         self._refuse_in_session("A broadcast")
-        waiter = make_waiter()
-        call = self._make_call(invocation, waiter, timeout, arrival)
-        replies = waiter.run(self.transport.perform_everywhere(call))
+        call = self._make_call(invocation, waiter := make_waiter(), timeout, arrival)
+        try:
+            replies = waiter.run(self.transport.perform_everywhere(call))
+        finally:
+            call.payload = b""
         for kind, value in replies:
             if kind == STREAM:
                 raise ConfigError(
@@ -66,6 +75,8 @@ class Caller:
             if kind == FAILURE:
                 if isinstance(value, InvokeError) and any(map(_may_have_run, replies)):
                     BaseException.__setattr__(value, "may_have_run", True)
+                # The traceback holds this frame, which must not keep the others' files open.
+                replies.clear()
                 raise value
         return [value for _, value in replies]
 
@@ -73,9 +84,7 @@ class Caller:
         """The value of the reply is the Session."""
         self._refuse_in_session("A second session")
         call = self._make_call((SESSION, None, (), {}), waiter, timeout, arrival)
-        session = Session(self.transport, call, self._settings.max_message_size)
-        kind, value = yield from session.open(self._settings.max_waiting)
-        return kind, session if kind == VALUE else value
+        return Session(self.transport, call).open()
 
     def _make_call(
         self,
@@ -86,34 +95,20 @@ class Caller:
         queue_timeout: float | None = None,
         slot: int | None = None,
     ) -> Call:
-        carried = (
-            tuple([each.capture() for each in self._integrations]) if self._integrations else ()
-        )
+        action, target, args, kwargs = invocation
+        settings, values = self._settings, [*args]
+        carried: tuple[Any, ...] = ()
+        if self._integrations:
+            carried = tuple([each.capture() for each in self._integrations])
+        if kwargs or carried or target is not None:
+            values += target, kwargs, carried
         if (outer := current_call.get()) is not None:
             timeout = outer.limit(timeout, monotonic() - arrival)
-        payload = codec.encode_call((*invocation, carried), self._settings.max_message_size)
-        call = Call(
-            self._settings.name, invocation[0], payload, arrival, timeout, queue_timeout, slot
+        message = action, target, args, kwargs, carried
+        payload = codec.encode(message, settings.max_message_size, action, values)
+        return Call(
+            settings, action, target is None, payload, waiter, arrival, timeout, queue_timeout, slot
         )
-        call.waiter = waiter
-        if invocation[1] is None and slot is None:
-            call.size_limit = self._settings.max_message_size
-        return call
-
-    def _source(self, call: Call, kind: int, value: Any) -> Any:
-        """In the place of a stream's number, what reads that stream."""
-        if kind != STREAM:
-            return value
-        transport, action = self.transport, call.action
-        stream = codec.encode_result(value, self._settings.max_message_size, action)
-
-        def step() -> Steps[Reply]:
-            # What on_exception returns is an item too, after which the worker is free.
-            if call.stage is not HELD:
-                return VALUE, None
-            return (yield from transport.resume(call, NEXT, action, stream))
-
-        return Source(step, lambda: transport.abandon(call))
 
     def _refuse_in_session(self, what: str) -> None:
         if is_in_session(self.transport):

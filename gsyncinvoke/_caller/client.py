@@ -5,17 +5,16 @@ from time import monotonic
 from .._core import context
 from .._core.errors import InvokeError
 from .._core.worker_info import WorkerInfo
-from .._protocol import codec, frames, remote_errors, slots
-from .._protocol.codec import Payload
-from .._protocol.frames import FAILURE, INLINE_LIMIT, LEAVING
+from .._protocol import codec, remote_errors, slots
+from .._protocol.codec import INLINE_LIMIT, Parcel, Payload
+from .._protocol.frames import FAILURE, LEAVING, Reply, request_header
 from .._protocol.report import read_workers
 from .._protocol.runtime import Runtime
 from .._protocol.table import Table
-from .batch_member import BatchedCalls
+from .batches import BatchedCalls
 from .call import ANSWERED, DISCONNECTED, FAILED, SENT, TOO_LATE, UNSENT, Call
 from .call_queue import CallQueue
 from .slot_request import SlotRequest, perform_together
-from .transport import Reply
 from .waiters import Steps
 
 
@@ -34,17 +33,18 @@ class Client:
         self._queue = CallQueue(binding, name, number, self.table)
         self._batched = BatchedCalls(self._queue, self._look, self._conclude, self.abandon)
 
-    def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
-        if self._batching and call.size_limit and (batching := self._batching.get(call.action)):
-            return (yield from self._batched.perform(call, batching, max_waiting))
-        queue = self._queue
+    def perform(self, call: Call, start_timeout: float | None = None) -> Steps[Reply]:
+        """`start_timeout` is for a call to one slot: see `SlotRequest`."""
+        queue, needs_worker = self._queue, call.stage is UNSENT
+        if call.action in self._batching and needs_worker and call.is_method and call.slot is None:
+            return (yield from self._batched.perform(call, self._batching[call.action]))
         try:
-            if call.slot is not None:
-                reply = yield from self._perform_in_slot(call, call.slot, None)
-                assert reply is not None
-                return reply
-            queue.enter(call, max_waiting)
             while True:
+                if needs_worker and not queue.send_at_once(call):
+                    if call.slot is None:
+                        queue.enter(call)
+                    else:
+                        yield from SlotRequest(call, call.slot, queue).send(start_timeout)
                 # Read once: another thread may send the call at any moment.
                 if (stage := call.stage) is SENT:
                     yield call.wake_at, (call.connection,)  # type: ignore[misc]
@@ -52,36 +52,31 @@ class Client:
                     yield call.wake_at, ()
                 else:
                     return self._conclude(call)
-                if self._look(call):
-                    queue.enter(call, None, again=True)
+                needs_worker = self._look(call)
         except BaseException:
             queue.leave(call)
             self.abandon(call)
             raise
 
     def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
-        return perform_together(call, self.table.current_size(), self._perform_in_slot, self._queue)
+        return perform_together(call, self.table.current_size(), self.perform, self._queue)
 
     def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]:
         connection = call.connection
         assert connection is not None
         try:
-            name = frames.action_name(action)
-            header = frames.request_header(kind, 0, call.ticket, 0, 0, payload[1], name)
-            try:
-                connection.send(header + connection.stage(payload))
-            except ConnectionError:
-                pass  # The worker has gone, and reading finds out how.
-            except OSError as error:
-                raise InvokeError(
-                    f"{action!r} cannot be sent: {error}.", may_have_run=False
-                ) from error
-            call.resumed(action)
-            yield from self._await_reply(call)
-            return self._conclude(call)
-        except BaseException:
+            body, size = connection.stage(payload)
+            name = action.encode("utf-8", "replace")
+            connection.send(request_header(size, kind, call.ticket, 0, 0, 0, name) + body)
+        except ConnectionError:
+            pass  # The worker has gone, and reading finds out how.
+        except BaseException as error:
             self.abandon(call)
-            raise
+            if not isinstance(error, OSError):
+                raise
+            raise InvokeError(f"{action!r} cannot be sent: {error}.", may_have_run=False) from error
+        call.resumed(action)
+        return self.perform(call)
 
     def abandon(self, call: Call) -> None:
         """Close the connection of an unfinished call, so that its reply reaches nobody."""
@@ -96,7 +91,7 @@ class Client:
     def retire(self, slot: int) -> None:
         """Have that slot's worker run its stop hook and be replaced, after its call."""
         slots.ask_to_retire(self.table, slot)
-        self._queue.entry.wake_worker(slot)
+        self._queue.sender.wake_worker(slot)
 
     def close(self) -> None:
         self.is_closed = True
@@ -105,25 +100,6 @@ class Client:
     def disown(self) -> None:
         self.is_closed = True
         self._queue.disown()
-
-    def _perform_in_slot(
-        self, call: Call, slot: int, start_timeout: float | None
-    ) -> Steps[Reply | None]:
-        """None if the slot has no started worker for `start_timeout` seconds."""
-        try:
-            while call.stage is UNSENT:
-                if not (yield from SlotRequest(call, slot, self._queue).send(start_timeout)):
-                    return None
-                yield from self._await_reply(call)
-            return self._conclude(call)
-        except BaseException:
-            self.abandon(call)
-            raise
-
-    def _await_reply(self, call: Call) -> Steps[None]:
-        while (stage := call.stage) is SENT or stage is DISCONNECTED:
-            yield call.wake_at, (call.connection,) if stage is SENT else ()  # type: ignore[misc]
-            self._look(call)
 
     def _look(self, call: Call) -> bool:
         """Tell the call what has happened. Returns whether it has come back unstarted."""
@@ -140,7 +116,7 @@ class Client:
             return False
         if call.stage is SENT:
             try:
-                frame = connection.receive()
+                header = connection.receive()
             except ConnectionResetError:
                 call.disconnected(now, self.table.started[connection.slot])
             except OSError as error:
@@ -149,14 +125,15 @@ class Client:
                     "It may have had its effect."
                 ) from error
             else:
-                call.time_passed(now) if frame is None else call.received(frame)
+                call.time_passed(now) if header is None else call.received(header)
         if call.stage is DISCONNECTED:
             record = slots.find_exit(self.table, connection.incarnation)
             call.time_passed(now) if record is None else call.exit_recorded(record)
         if call.stage is not UNSENT:
             return False
-        if (size := call.payload[1]) > INLINE_LIMIT and connection.buffer is not None:
-            call.payload = [connection.buffer.take_back(size)], size
+        sent = call.payload
+        if isinstance(sent, Parcel) and sent.size > INLINE_LIMIT and connection.buffer is not None:
+            call.payload = codec.as_payload(connection.buffer.take_back(sent.size), sent.files)
         call.connection = None
         self._queue.connections.drop(connection)
         return True
@@ -168,11 +145,11 @@ class Client:
         if stage is FAILED:
             raise call.error
         assert connection is not None
-        frame = call.reply
+        _, _, kind, _, flags, ran = call.reply
         if queue.calls:
             queue.advance()
         try:
-            kind, value = frame.kind, connection.load(frame)
+            value = connection.load()
         except codec.PICKLE_ERRORS as error:
             kind, value = FAILURE, codec.unreadable(call.action, error, is_result=True)
             if connection.buffer is not None:
@@ -182,9 +159,10 @@ class Client:
                 value = remote_errors.decode(value)
         if stage is ANSWERED:
             if not call.was_held:
-                queue.run_times.record(call.action, frame.ran)
+                queue.run_times[call.action].append(ran)
             call.connection = None
-            (queue.connections.drop if frame.flags & LEAVING else queue.connections.keep)(
-                connection
-            )
+            if flags & LEAVING:
+                queue.connections.drop(connection)
+            else:
+                queue.connections.keep(connection)
         return kind, value

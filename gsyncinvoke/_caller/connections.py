@@ -2,14 +2,15 @@
 
 import _socket
 import resource
+from collections import defaultdict
 from typing import Any
 
 from .._core.errors import PoolUnavailable
-from .._protocol.channel import Channel
+from .._protocol.frames import REPLIES, Channel
 from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
 from .._protocol.table import Table
 
-# A slot is free before its reply is read, so a process can have many exchanges open on it.
+# A slot is free before its reply is read, so a process can have many replies to read from it.
 _SPARES = 8
 # The connections of all pools together are kept within this share of `ulimit -n`.
 _SHARE_OF_DESCRIPTORS = 0.3
@@ -27,13 +28,17 @@ class Connection(Channel):
     """A caller's channel to one incarnation of a slot."""
 
     def __init__(self, sock: _socket.socket, directory: str, slot: int, incarnation: int) -> None:
-        super().__init__(sock, directory)
+        super().__init__(sock, directory, REPLIES)
         self.slot = slot
         self.incarnation = incarnation
         self.was_used = True
         # gevent's watcher for it, and the hub that it belongs to.
         self.hub: Any = None
         self.watcher: Any = None
+
+    def watch_in(self, hub: Any) -> None:
+        self.unwatch()
+        self.hub, self.watcher = hub, hub.loop.io(self.fd, 1)
 
     def unwatch(self) -> None:
         # A hub has no loop once its thread has destroyed it.
@@ -50,9 +55,9 @@ class Connections:
         self._runtime = runtime
         self._number = number
         self._table = table
-        self._spare: dict[int, list[Connection]] = {}
+        self._spare: defaultdict[int, list[Connection]] = defaultdict(list)
         self._open: set[Connection] = set()
-        self._is_closed = False
+        self._most_spares = _SPARES
         self._sweep_at = 0.0
         self._exits_at_sweep = 0
         self._descriptor_budget = 0.0
@@ -61,11 +66,10 @@ class Connections:
         """Call it after the claim: the incarnation must not be older than the ticket."""
         if now > self._sweep_at or self._table.exits[0] != self._exits_at_sweep:
             self._sweep(now)
-        incarnation = self._table.incarnation[slot]
-        spare = self._spare.get(slot)
+        spare = self._spare[slot]
         while spare:
             connection = spare.pop()
-            if connection.incarnation == incarnation:
+            if connection.incarnation == self._table.incarnation[slot]:
                 connection.was_used = True
                 return connection
             self.drop(connection)
@@ -87,12 +91,11 @@ class Connections:
     def keep(self, connection: Connection) -> None:
         if connection.buffer is not None:
             _with_buffer.add(connection)
-        spare = self._spare.setdefault(connection.slot, [])
-        has_room = (
-            len(_all_open) + 2 * len(_with_buffer) <= self._descriptor_budget
-            or len(self._open) <= _ALWAYS_KEPT
-        )
-        if has_room and len(spare) < _SPARES and not self._is_closed:
+        spare = self._spare[connection.slot]
+        if len(spare) < self._most_spares and (
+            len(self._open) <= _ALWAYS_KEPT
+            or len(_all_open) + 2 * len(_with_buffer) <= self._descriptor_budget
+        ):
             spare.append(connection)
         else:
             self.drop(connection)
@@ -104,8 +107,8 @@ class Connections:
         connection.close()
 
     def close(self, *, in_use_too: bool) -> None:
-        self._is_closed = True
-        spares, self._spare = self._spare, {}
+        self._most_spares = 0
+        spares, self._spare = self._spare, defaultdict(list)
         unused = [connection for spare in spares.values() for connection in spare]
         for connection in list(self._open) if in_use_too else unused:
             self.drop(connection)

@@ -49,8 +49,12 @@ def transport_for(settings: Settings) -> Client | FollowingClient:
     raise PoolUnavailable(
         f"Pool {name!r} is not running. Start gunicorn with -c python:gsyncinvoke.conf, or with a "
         "configuration file that calls gsyncinvoke.attach(); under --preload, make no call at "
-        "import. Without gunicorn, use `with gsyncinvoke.serving(MODULE):` or "
-        "`gsyncinvoke run -A MODULE -- COMMAND`."
+        "import. Outside gunicorn, choose one of these:\n"
+        "- SyncInvoker(..., fallback='inline') runs calls in any process that has no pool;\n"
+        "- `with gsyncinvoke.connect():` calls the pools of a running server;\n"
+        "- `with gsyncinvoke.serving(MODULE):` or `gsyncinvoke run -A MODULE -- COMMAND` starts "
+        "the pools;\n"
+        "- `with gsyncinvoke.testing.inline(pool):` runs calls in a test's own process."
     )
 
 

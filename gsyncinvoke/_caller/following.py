@@ -7,10 +7,9 @@ from .._core.errors import PoolUnavailable
 from .._core.worker_info import WorkerInfo
 from .._os import native
 from .._protocol.codec import Payload
-from .._protocol.frames import FAILURE
+from .._protocol.frames import FAILURE, Reply
 from .call import HELD, Call
 from .client import Client
-from .transport import Reply
 from .waiters import Steps
 
 
@@ -38,11 +37,11 @@ class FollowingClient:
                 old.close()
             return self._client
 
-    def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+    def perform(self, call: Call) -> Steps[Reply]:
         while True:
             client = self.current()
             try:
-                reply = yield from client.perform(call, max_waiting)
+                reply = yield from client.perform(call)
             except PoolUnavailable:
                 if self.current() is client:
                     raise

@@ -1,28 +1,31 @@
 """SyncInvoker: what the user's code holds."""
 
 import contextlib
+import functools
+import os
+import sys
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from .._core import context, discovery, integration
 from .._core.driver import Driver
-from .._core.errors import ConfigError, quote
+from .._core.errors import ConfigError, calls_own_pool, quote
 from .._core.late_imports import import_lock
-from .._core.message import Invocation
 from .._core.settings import Settings, check_timeout
 from .._core.worker_info import WorkerInfo
-from .offload import make_async_offloaded, make_offloaded
-from .proxies import AsyncCall, Proxy
+from .._integrations import load_integrations
+from .proxies import AsyncCall, Invocation, Proxy, make_async_offloaded, make_offloaded
 
 # The rest is imported late, so that importing gsyncinvoke loads nothing that gevent patches.
 if TYPE_CHECKING:
     import typing_extensions
 
+    from .call import Transport
     from .caller import Caller
     from .client import Client
-    from .transport import Transport
 
     # With a default, a pool that has no driver needs no annotation.
     D = typing_extensions.TypeVar("D", bound=Driver, default=Driver)
@@ -33,6 +36,21 @@ R = TypeVar("R")
 Errors = type[BaseException] | Iterable[type[BaseException]]
 
 _by_name: "weakref.WeakValueDictionary[str, SyncInvoker[Any]]" = weakref.WeakValueDictionary()
+
+
+class _NeedsParentheses(functools.partial[Any]):
+    """A method that says what is wrong with ``pool.invoke.echo(1)``."""
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return self.func if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return self.func if name == "__wrapped__" else getattr(self.func, name)
+        method = self.func.__name__
+        raise AttributeError(
+            f"{method} is a method that takes the timeout. Write pool.{method}().{name:.100}(...)."
+        )
 
 
 class SyncInvoker(Generic[D]):
@@ -60,7 +78,10 @@ class SyncInvoker(Generic[D]):
         preload: bool = False,
         max_workers: int | None = None,
         idle_timeout: float = Settings.idle_timeout,
+        fallback: Literal["inline"] | None = None,
     ) -> None:
+        if fallback not in (None, "inline"):
+            raise ConfigError(f"fallback is {quote(fallback)}. Set it to 'inline' or None.")
         is_class = isinstance(driver, type)
         if driver is not None and not (
             issubclass(driver, Driver) if isinstance(driver, type) else callable(driver)
@@ -90,9 +111,10 @@ class SyncInvoker(Generic[D]):
         self._definition = discovery.PoolDefinition(
             self._settings,
             driver or Driver,
-            integration.load(integrations),
+            load_integrations(integrations),
             _check_errors(reset_on),
         )
+        self._fallback = fallback
         self._caller: Caller | None = None
         self._last_proxy: tuple[object, Any] = (object(), None)
         _by_name[name] = self
@@ -120,17 +142,11 @@ class SyncInvoker(Generic[D]):
 
     def session(self, timeout: float = 15.0) -> contextlib.AbstractContextManager[D]:
         """One worker for all the calls in a ``with`` block. `timeout` covers the whole block."""
-        with import_lock:
-            from .session_block import SessionBlock
-
-        return SessionBlock(self._connect, check_timeout(timeout))
+        return self._session(check_timeout(timeout))  # type: ignore[no-any-return]
 
     def asession(self, timeout: float = 15.0) -> contextlib.AbstractAsyncContextManager[Any]:
         """``session`` for ``async with``."""
-        with import_lock:
-            from .session_block import SessionBlock
-
-        return SessionBlock[Any](self._connect, check_timeout(timeout))
+        return self._session(check_timeout(timeout))  # type: ignore[no-any-return]
 
     @overload
     def offload(self, fn: Callable[P, R], *, timeout: float = 15.0) -> Callable[P, R]: ...
@@ -154,9 +170,7 @@ class SyncInvoker(Generic[D]):
 
     def worker_info(self) -> list[WorkerInfo]:
         """The pool's started workers, as they are now."""
-        if (caller := self._caller) is None or caller.transport.is_closed:
-            caller = self._make_caller()
-        return caller.transport.worker_info()
+        return self._current_caller().transport.worker_info()
 
     def _call(self, invocation: Invocation, timeout: float) -> Any:
         if (caller := self._caller) is not None and not caller.transport.is_closed:
@@ -172,6 +186,16 @@ class SyncInvoker(Generic[D]):
         caller, arrival = self._connect(timeout)
         return caller.broadcast(invocation, timeout, arrival)
 
+    def _session(self, timeout: float) -> Any:
+        def open_session(waiter: Any) -> Any:
+            caller, arrival = self._connect(timeout)
+            return caller.open_session(waiter, timeout, arrival)
+
+        with import_lock:
+            from .sessions import SessionBlock
+
+        return SessionBlock(open_session)
+
     def _connect(self, timeout: float) -> "tuple[Caller, float]":
         """The caller, and the time at which a call made now counts as arrived."""
         arrival = monotonic()
@@ -179,30 +203,53 @@ class SyncInvoker(Generic[D]):
             return caller, arrival
         if context.worker_of == self._settings.name:
             raise calls_own_pool(self._settings.name)
-        caller = self._caller = self._make_caller()
+        caller = self._current_caller()
         # The first call's imports are part of its budget, but never the whole of it.
         return caller, max(arrival, monotonic() - timeout / 2)
 
-    def _make_caller(self, transport: "Transport | None" = None) -> "Caller":
+    def _current_caller(self) -> "Caller":
+        if (caller := self._caller) is not None and not caller.transport.is_closed:
+            return caller
+        if self._falls_back():
+            with import_lock:
+                from .inline import fallback_for
+
+            return self._make_caller(fallback_for(self._definition))
         with import_lock:
-            from .caller import Caller
             from .directory import transport_for
 
-        transport = transport or transport_for(self._settings)
+        caller = self._make_caller(transport_for(self._settings))
+        # A worker may read its own pool's table, but its calls must still be refused.
+        if context.worker_of != self._settings.name:
+            self._caller = caller
+        return caller
+
+    def _falls_back(self) -> bool:
+        """In a web worker, a call that blocks is the very thing to avoid."""
+        server = os.environ.get("SERVER_SOFTWARE", "")
+        is_gunicorn = "gunicorn.arbiter" in sys.modules and server.startswith("gunicorn")
+        return self._fallback is not None and not context.bindings() and not is_gunicorn
+
+    def _make_caller(self, transport: "Transport") -> "Caller":
+        with import_lock:
+            from .caller import Caller
+
         return Caller(transport, self._settings, self._definition.integrations)
+
+    if not TYPE_CHECKING:
+        invoke, ainvoke, broadcast = map(_NeedsParentheses, (invoke, ainvoke, broadcast))
+
+        def __getattr__(self, name: str) -> Any:
+            hint = f" To call the driver's method, write pool.invoke().{name:.100}(...)."
+            raise AttributeError(
+                f"SyncInvoker has no attribute {quote(name)}.{hint * (name[:1] != '_')}"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self._settings.name,)
 
     def __repr__(self) -> str:
         return f"<SyncInvoker {self._settings.name!r}>"
-
-
-def calls_own_pool(name: str) -> ConfigError:
-    return ConfigError(
-        f"A worker of pool {name!r} called invoke() on its own pool, which could wait for itself. "
-        "Call the method directly: self.method(...)."
-    )
 
 
 def _named(name: str) -> SyncInvoker[Any]:

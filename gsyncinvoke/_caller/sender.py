@@ -1,39 +1,78 @@
 """Claiming a slot and sending a call to it, in one step that never yields."""
 
+import _socket
+import contextlib
+import os
+from collections.abc import Iterator
+from fcntl import LOCK_EX, LOCK_NB, lockf
+from itertools import chain
+from random import Random
 from time import monotonic
 
-from .._protocol import frames, slots
-from .._protocol.codec import NOTHING
-from .._protocol.frames import CALL, INLINE_LIMIT
-from .._protocol.table import Table
+from .._core.errors import PoolUnavailable
+from .._os import native
+from .._protocol import slots
+from .._protocol.codec import INLINE_LIMIT, Parcel
+from .._protocol.frames import CALL, request_header
+from .._protocol.runtime import Runtime, unix_socket, wake
+from .._protocol.table import ENTRIES, Table
 from .call import Call
-from .caller_entry import CallerEntry
 from .connections import Connection, Connections, unreachable
-from .slot_picker import SlotPicker
 
 # How slowly, in bytes a second, a large call may be copied before its claim counts as stalled.
 _SLOWEST_COPY = 20e6
 
+# A worker that has slept through a hundred calls takes twice as long to answer, its memory having
+# left the processor's caches. So in a large pool, a run of calls keeps to two neighbours.
+_SMALL_POOL = 8
+_NEIGHBOURS = 2
+_RUN = 32
+
+
+def pick_slots(table: Table, chance: Random) -> Iterator[list[int]]:
+    """Runs of the slots that calls try first. They spread one process's calls over the pool."""
+    while True:
+        size = table.size[0] or 1
+        count = size if size <= _SMALL_POOL else _NEIGHBOURS
+        first = int(chance.random() * size)
+        yield [(first + step) % size for step in range(count)] * (_RUN // count)
+
 
 class Sender:
-    """Sends one process's calls to one pool. Threads must take turns at it."""
+    """Sends one process's calls to one pool. Threads must take turns at it.
 
-    def __init__(
-        self, table: Table, entry: CallerEntry, connections: Connections, directory: str
-    ) -> None:
+    It has that process's entry in the table, under a lock that the kernel gives up when the
+    process dies, and the socket by which others wake the process.
+    """
+
+    def __init__(self, runtime: Runtime, number: int, table: Table) -> None:
+        self._runtime = runtime
+        self._number = number
         self._table = table
-        self._entry = entry
-        self._connections = connections
-        self._directory = directory
-        self._picker = SlotPicker()
+        self._first_choices = chain.from_iterable(pick_slots(table, Random()))
+        self.connections = Connections(runtime, number, table)
+        # A file apart from the table: closing any descriptor of a file drops its locks.
+        self._entries = os.open(runtime.entries(number), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            self.entry = self._lock_entry()
+            address = runtime.caller_wakeup(number, self.entry)
+            self.wakeup_socket = unix_socket(_socket.SOCK_DGRAM, address)
+        except BaseException:
+            native.close(self._entries)
+            raise
+        slots.take_entry(table, self.entry, os.getpid())
 
-    def send(self, call: Call) -> bool:
-        """False if no slot is free. Otherwise the call has been sent or refused."""
-        table = self._table
-        start = self._picker.pick(table.size[0])
-        if (ticket := slots.claim(table, start)) and self.send_claimed(call, start, ticket):
+    def send(self, call: Call, slot: int | None) -> bool:
+        """False if no slot is free. Otherwise the call has been sent or refused.
+
+        `slot` is tried first. Another is tried only if the call may go to any.
+        """
+        if slot is None:
+            # An interrupt that lands inside the generator ends it.
+            slot = next(self._first_choices, 0)
+        if (ticket := slots.claim(self._table, slot)) and self.send_claimed(call, slot, ticket):
             return True
-        while claim := slots.claim_any(table, start):
+        while call.slot is None and (claim := slots.claim_any(self._table, slot)):
             if self.send_claimed(call, *claim):
                 return True
         return False
@@ -42,47 +81,70 @@ class Sender:
         self, call: Call, slot: int, ticket: int, connection: Connection | None = None
     ) -> bool:
         """False if the call is certain never to start there."""
-        table, connections, now = self._table, self._connections, monotonic()
-        deadline, size = call.deadline_if_sent(now), call.payload[1]
+        table, now, payload = self._table, monotonic(), call.payload
+        deadline = call.deadline if call.queue_timeout is None else now + call.budget
         # Before the send: the call may end its worker at once, and the slot then names another.
         pid = table.pid[slot]
+        size = len(payload) if type(payload) is bytes else payload.size  # type: ignore[union-attr]
         if size > INLINE_LIMIT:
             slots.extend_claim(table, slot, now + size / _SLOWEST_COPY)
-        action = frames.action_name(call.action)
-        header = frames.request_header(
-            CALL, self._entry.index, ticket, deadline, call.arrival, size, action
-        )
+        name = call.action.encode("utf-8", "replace")
+        header = request_header(size, CALL, ticket, self.entry, deadline, call.arrival, name)
         try:
             try:
-                connection = connection or connections.take(slot, now)
-                connection.send(header + connection.stage(call.payload))
+                connection = connection or self.connections.take(slot, now)
+                body = payload if type(payload) is bytes else connection.stage(payload)[0]
+                connection.send(header + body)
             except (ConnectionError, BlockingIOError):
                 if connection is None:
                     raise
                 # The worker may only have dropped that connection, or be releasing its buffer.
-                connections.drop(connection)
-                connection = connections.connect(slot)
-                connection.send(header + connection.stage(call.payload))
+                self.connections.drop(connection)
+                connection = self.connections.connect(slot)
+                connection.send(header + connection.stage(payload)[0])
         except BaseException as error:
             if connection is not None:
-                connections.drop(connection)
+                self.connections.drop(connection)
             if not isinstance(error, OSError):
                 raise
             if size > INLINE_LIMIT:
                 slots.extend_claim(table, slot, now)
             # If the worker has gone, the claim stays, and keeps others off its slot.
-            self._entry.wake_worker(slot)
+            self.wake_worker(slot)
             if isinstance(error, (ConnectionError, BlockingIOError)):
                 return False
-            call.refused(unreachable(call.pool, self._directory, error))
+            call.refused(unreachable(call.pool, self._runtime.path, error))
             return True
         if slots.is_passed_over(table, slot, ticket) and not connection.has_data():
             # This process was frozen after its claim, and the worker may now be in another call.
-            connections.drop(connection)
+            self.connections.drop(connection)
             return False
         if size > INLINE_LIMIT:
             # The caller may now change what the pieces point into. The shared buffer has the call.
-            call.payload = NOTHING[0], size
+            call.payload = Parcel([], size, payload.files)  # type: ignore[union-attr]
         call.connection = connection
         call.sent(ticket, pid, deadline)
         return True
+
+    def wake_caller(self, entry: int) -> None:
+        wake(self.wakeup_socket, self._runtime.caller_wakeup(self._number, entry))
+
+    def wake_worker(self, slot: int) -> None:
+        wake(self.wakeup_socket, self._runtime.worker_wakeup(self._number, slot))
+
+    def release_entry(self) -> None:
+        """Never late: closing the file would also drop the lock of this process's next entry."""
+        if self._entries >= 0:
+            native.close(self._entries)
+            self._entries = -1
+
+    def close(self) -> None:
+        self.wakeup_socket.close()
+        self.release_entry()
+
+    def _lock_entry(self) -> int:
+        for entry in range(ENTRIES):
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                lockf(self._entries, LOCK_EX | LOCK_NB, 1, entry)
+                return entry
+        raise PoolUnavailable(f"{ENTRIES} processes call this pool already. Run fewer web workers.")

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from .._core.errors import Error
-from .._protocol import codec, frames, slots
-from .._protocol.frames import ASK, FAILURE, GRANT
+from .._protocol import codec
+from .._protocol.frames import ASK, FAILURE, GRANT, Reply, request_header
 from .._protocol.table import State, Table
 from .call import UNSENT, Call
 from .call_queue import CallQueue
 from .connections import Connection, unreachable
-from .transport import Reply
 from .waiters import Steps
 
 # How often to try a slot whose worker is not listening.
@@ -20,8 +19,12 @@ _CONNECT_INTERVAL = 0.02
 _START_TIMEOUT = 1.0
 
 
+class _NoWorker(Exception):
+    """The slot has no started worker."""
+
+
 class SlotRequest:
-    """Gets one slot for one call: by a claim if it is free, and otherwise by asking its worker."""
+    """Gets a slot that is not free for one call, by asking its worker."""
 
     def __init__(self, call: Call, slot: int, queue: CallQueue) -> None:
         self._call = call
@@ -29,13 +32,14 @@ class SlotRequest:
         self._queue = queue
         self._table: Table = queue.table
 
-    def send(self, start_timeout: float | None) -> Steps[bool]:
-        """Leaves the call sent, refused or too late. False: the slot has no started worker."""
+    def send(self, start_timeout: float | None) -> Steps[None]:
+        """Leaves the call sent, refused or too late.
+
+        Raises _NoWorker if the slot has no started worker for `start_timeout` seconds.
+        """
         call, queue, skip_at = self._call, self._queue, math.inf
         first_worker = self._table.incarnation[self._slot]
-        if self._send_if_free():
-            return True
-        call.payload = codec.copy_pieces(call.payload)
+        call.payload = codec.snapshot(call.payload)
         while call.stage is UNSENT:
             if queue.is_closed:
                 call.refused(queue.stopped())
@@ -48,30 +52,21 @@ class SlotRequest:
                 if start_timeout is not None and self._has_gone(first_worker):
                     skip_at = min(skip_at, monotonic() + start_timeout)
                     if monotonic() >= skip_at or self._slot >= self._table.current_size():
-                        return False
+                        raise _NoWorker
                 yield min(call.wake_at, monotonic() + _CONNECT_INTERVAL), ()
             if call.stage is UNSENT:
                 call.time_passed(monotonic())
-        return True
 
     def _has_gone(self, incarnation: int) -> bool:
         """One that was starting when the call arrived is awaited: it may have read old data."""
         table, slot = self._table, self._slot
         return table.incarnation[slot] != incarnation or table.state[slot] == State.EMPTY
 
-    def _send_if_free(self) -> bool:
-        queue, table = self._queue, self._table
-        with queue.mutex:
-            if queue.is_closed or table.first_waiting() >= 0:
-                return False
-            ticket = slots.claim(table, self._slot)
-            return bool(ticket) and queue.sender.send_claimed(self._call, self._slot, ticket)
-
     def _ask(self) -> Connection | None:
         call, queue, connection = self._call, self._queue, None
         try:
             connection = queue.connections.connect(self._slot)
-            connection.send(frames.request_header(ASK, 0, 0, 0, call.arrival, 0, b""))
+            connection.send(request_header(0, ASK, 0, 0, 0, call.arrival, b""))
             return connection
         except (ConnectionError, BlockingIOError, FileNotFoundError):
             pass
@@ -82,19 +77,22 @@ class SlotRequest:
         return None
 
     def _await_grant(self, connection: Connection) -> Steps[None]:
-        call, queue, frame = self._call, self._queue, None
+        call, queue, header = self._call, self._queue, None
         try:
-            while frame is None and monotonic() < call.wake_at:
+            while header is None and monotonic() < call.wake_at:
                 yield call.wake_at, (connection,)
                 try:
-                    frame = connection.receive()
+                    header = connection.receive()
                 except OSError:
                     return
-            if frame is not None and frame.kind == GRANT and not call.waiter.is_cancelled():
+            if header is None or call.waiter.is_cancelled():
+                return
+            _, _, kind, ticket, _, _ = header
+            if kind == GRANT:
                 # It was connected before the claim, so its incarnation may be an older one.
                 connection.incarnation = self._table.incarnation[self._slot]
                 with queue.mutex:
-                    queue.sender.send_claimed(call, self._slot, frame.ticket, connection)
+                    queue.sender.send_claimed(call, self._slot, ticket, connection)
         finally:
             if call.connection is not connection:
                 queue.connections.drop(connection)
@@ -103,15 +101,15 @@ class SlotRequest:
 def perform_together(
     call: Call,
     size: int,
-    perform: Callable[[Call, int, float], Steps[Reply | None]],
+    perform: Callable[[Call, float], Steps[Reply]],
     queue: CallQueue,
 ) -> Steps[list[Reply]]:
     """Run a copy of `call` in each slot at once, and return the replies in the slots' order."""
-    call.payload = codec.copy_pieces(call.payload)
+    call.payload = codec.snapshot(call.payload)
     start_timeout = min(_START_TIMEOUT, call.budget / 2)
     copies = [call.copy_for(slot) for slot in range(size)]
-    running = {slot: perform(copy, slot, start_timeout) for slot, copy in enumerate(copies)}
-    replies: dict[int, Reply | None] = {}
+    running = {slot: perform(copy, start_timeout) for slot, copy in enumerate(copies)}
+    replies: dict[int, Reply] = {}
     try:
         while True:
             until, connections = math.inf, list[Connection]()
@@ -120,6 +118,8 @@ def perform_together(
                     wait: tuple[float, Sequence[Connection]] = next(steps)
                 except StopIteration as end:
                     replies[slot] = end.value
+                except _NoWorker:
+                    pass
                 except Error as error:
                     replies[slot] = FAILURE, error
                 else:
@@ -134,9 +134,10 @@ def perform_together(
         for steps in running.values():
             steps.close()
         for copy in copies:
+            copy.payload = b""
             # A generator method keeps its worker, and nobody will read its stream.
             if copy.connection is not None:
                 queue.connections.drop(copy.connection)
-    if not any(replies.values()):
+    if not replies:
         raise queue.busy("it has no started worker")
-    return [reply for _, reply in sorted(replies.items()) if reply is not None]
+    return [reply for _, reply in sorted(replies.items())]

@@ -1,9 +1,10 @@
-"""How a caller sleeps: by yielding to its gevent hub, or by blocking its plain thread.
+"""How a caller sleeps: in its gevent hub, in its asyncio loop, or by blocking its plain thread.
 
 A call's steps are a generator that yields what to wait for, and a waiter runs it. Any waiter can
-be woken from any thread, and may wake early. `async_waiter` has the third kind.
+be woken from any thread, and may wake early.
 """
 
+import contextlib
 from collections.abc import Callable, Generator, Sequence
 from select import POLLIN
 from time import monotonic
@@ -34,7 +35,7 @@ class Waiter:
 
     __slots__ = ("loop",)
 
-    # The event loop that the caller belongs to. Plain threads all have None.
+    # The hub or event loop that the caller belongs to. Plain threads all have None.
     loop: Any
 
     def wake(self, connection: Connection | None) -> None:
@@ -49,94 +50,83 @@ class Waiter:
         return False
 
 
-class BlockingWaiter(Waiter):
-    """A waiter whose `run` returns only when the steps have ended."""
+class GreenletWaiter(Waiter):
+    """Sleeps in a gevent hub."""
 
-    __slots__ = ()
+    __slots__ = ("_switch", "_watched")
+
+    def __init__(self, hub: Any) -> None:
+        self.loop = hub
+        # While it sleeps: what wakes it.
+        self._switch: Any = None
+        self._watched: Sequence[Connection] = ()
 
     def run(self, steps: Steps[T]) -> T:
+        hub = self.loop
         try:
             while True:
                 try:
-                    until, connections = next(steps)
+                    until, self._watched = next(steps)
                 except StopIteration as end:
                     return end.value  # type: ignore[no-any-return]
-                self._sleep(until - monotonic(), connections)
+                seconds = until - monotonic()
+                timer = hub.loop.timer(seconds if seconds > 0 else 0)
+                try:
+                    self._switch = switch = getcurrent().switch
+                    for connection in self._watched:
+                        if connection.hub is not hub:
+                            connection.watch_in(hub)
+                        connection.watcher.start(switch)
+                    timer.start(switch, update=True)
+                    hub.switch()
+                finally:
+                    self._switch = None
+                    timer.close()
+                    for connection in self._watched:
+                        if connection.hub is hub:
+                            connection.watcher.stop()
         except BaseException:
             steps.close()
             raise
 
-    def _sleep(self, seconds: float, connections: Sequence[Connection]) -> None:
-        raise NotImplementedError
-
-
-class GreenletWaiter(BlockingWaiter):
-    """Sleeps in a gevent hub."""
-
-    __slots__ = ("_greenlet", "_watchers")
-
-    def __init__(self, hub: Any) -> None:
-        self.loop = hub
-        self._greenlet: Any = None
-        self._watchers: list[Any] = []
-
-    def _sleep(self, seconds: float, connections: Sequence[Connection]) -> None:
-        timer = self.loop.loop.timer(seconds if seconds > 0 else 0)
-        try:
-            self._greenlet = getcurrent()
-            for connection in connections:
-                self._watch(connection)
-            timer.start(self._resume, update=True)
-            self.loop.switch()
-        finally:
-            self._greenlet = None
-            timer.close()
-            while self._watchers:
-                self._watchers.pop().stop()
-
     def wake(self, connection: Connection | None) -> None:
-        if native.current_hub() is not self.loop:
-            self.loop.loop.run_callback_threadsafe(self._resume)
-        elif self._greenlet is None:
+        hub = self.loop
+        if hub.thread_ident != native.get_ident():
+            hub.loop.run_callback_threadsafe(self._resume)
+        elif self._switch is None:
             pass  # It is running, and looks at its call before it sleeps.
         elif connection is None:
-            self.loop.loop.run_callback(self._resume)
+            hub.loop.run_callback(self._resume)
         else:
-            self._watch(connection)
+            self._watched = (connection,)
+            if connection.hub is not hub:
+                connection.watch_in(hub)
+            connection.watcher.start(self._switch)
 
     def listen(self, fd: int, interval: float, on_event: OnEvent) -> Listening:
-        reader = self.loop.loop.io(fd, 1, ref=False)
-        timer = self.loop.loop.timer(interval, interval, ref=False)
-
         hub = self.loop
+        reader = hub.loop.io(fd, 1, ref=False)
+        timer = hub.loop.timer(interval, interval, ref=False)
 
         def stop() -> None:
             if hub.loop is not None:
                 reader.close()
                 timer.close()
 
-        def notify(is_tick: bool) -> None:
-            if not on_event(is_tick):
+        def notify(is_timer: bool) -> None:
+            if not on_event(is_timer):
                 stop()
 
         reader.start(notify, False)
         timer.start(notify, True, update=True)
         return Listening(stop, lambda: hub.loop is None or hub.dead)
 
-    def _watch(self, connection: Connection) -> None:
-        if connection.hub is not self.loop:
-            connection.unwatch()
-            connection.hub = self.loop
-            connection.watcher = self.loop.loop.io(connection.fd, 1)
-        self._watchers.append(connection.watcher)
-        connection.watcher.start(self._resume)
-
     def _resume(self) -> None:
-        if self._greenlet is not None:
-            self._greenlet.switch()
+        if self._switch is not None:
+            self._switch()
 
 
-class ThreadWaiter(BlockingWaiter):
+class ThreadWaiter(Waiter):
     """Blocks a thread that has no gevent hub."""
 
     __slots__ = ("_lock",)
@@ -146,14 +136,23 @@ class ThreadWaiter(BlockingWaiter):
         self._lock = native.allocate_lock()
         self._lock.acquire()
 
-    def _sleep(self, seconds: float, connections: Sequence[Connection]) -> None:
-        if not connections:
-            self._lock.acquire(True, max(seconds, 0))
-            return
-        poller = native.poll()
-        for connection in connections:
-            poller.register(connection.fd, POLLIN)
-        poller.poll(native.poll_ms(seconds))
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            while True:
+                try:
+                    until, connections = next(steps)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+                if connections:
+                    poller = native.poll()
+                    for connection in connections:
+                        poller.register(connection.fd, POLLIN)
+                    poller.poll(native.poll_ms(until - monotonic()))
+                else:
+                    self._lock.acquire(True, max(until - monotonic(), 0))
+        except BaseException:
+            steps.close()
+            raise
 
     def wake(self, connection: Connection | None) -> None:
         if self._lock.locked():
@@ -168,6 +167,77 @@ class ThreadWaiter(BlockingWaiter):
         return Listening()
 
 
-def make_waiter() -> BlockingWaiter:
+class AsyncWaiter(Waiter):
+    """Sleeps in the running asyncio loop."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self) -> None:
+        # Whoever awaits a call has imported it already, and nobody else needs it.
+        import asyncio
+
+        self.loop = asyncio.get_running_loop()
+        self._future: asyncio.Future[None] | None = None
+
+    async def run(self, steps: Steps[T]) -> T:
+        try:
+            while True:
+                try:
+                    until, connections = next(steps)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+                await self._sleep(until - monotonic(), connections)
+        except BaseException:
+            steps.close()
+            raise
+
+    async def _sleep(self, seconds: float, connections: Sequence[Connection]) -> None:
+        loop = self.loop
+        self._future = loop.create_future()
+        timer = loop.call_later(seconds, self._resume)
+        try:
+            for connection in connections:
+                loop.add_reader(connection.fd, self._resume)
+            await self._future
+        finally:
+            timer.cancel()
+            if not loop.is_closed():
+                for connection in connections:
+                    loop.remove_reader(connection.fd)
+
+    def wake(self, connection: Connection | None) -> None:
+        # Its loop may have been closed with the task still waiting.
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self._resume)
+
+    def is_cancelled(self) -> bool:
+        return (self._future is not None and self._future.cancelled()) or self.loop.is_closed()
+
+    def listen(self, fd: int, interval: float, on_event: OnEvent) -> Listening:
+        loop = self.loop
+        timer: Any
+
+        def notify(is_timer: bool) -> None:
+            nonlocal timer
+            # First, because `on_event` may close the socket.
+            loop.remove_reader(fd)
+            if not on_event(is_timer):
+                timer.cancel()
+                return
+            loop.add_reader(fd, notify, False)
+            if is_timer:
+                timer = loop.call_later(interval, notify, True)
+
+        timer = loop.call_later(interval, notify, True)
+        loop.add_reader(fd, notify, False)
+        return Listening(has_ended=loop.is_closed)
+
+    def _resume(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+
+def make_waiter() -> GreenletWaiter | ThreadWaiter:
+    """For a caller that blocks."""
     hub = native.current_hub()
     return ThreadWaiter() if hub is None else GreenletWaiter(hub)

@@ -16,8 +16,8 @@ class Deadline:
     def set(self, deadline: float) -> None:
         self.at = deadline
 
-    def run(self, fn: Callable[..., Any], /, *args: Any) -> Any:
-        return fn(*args)
+    def run(self, fn: Callable[[Any], Any], argument: Any) -> Any:
+        return fn(argument)
 
     def run_anyway(self, fn: Callable[..., Any], /, *args: Any) -> Any:
         return fn(*args)

@@ -70,10 +70,10 @@ class Request:
 
 def close_request(request: Request) -> None:
     deadline, request._deadline = request._deadline, None
-    if deadline is not None:
+    if request._callbacks and deadline is not None:
         for callback in request._callbacks:
             deadline.remove_callback(callback)
-    request._callbacks = ()
+        request._callbacks = ()
 
 
 @dataclass(frozen=True)

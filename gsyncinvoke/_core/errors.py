@@ -98,6 +98,13 @@ class RemoteError(InvokeError):
     status = Status.CALLBACK
 
 
+def calls_own_pool(name: str) -> ConfigError:
+    return ConfigError(
+        f"A worker of pool {name!r} called invoke() on its own pool, which could wait for itself. "
+        "Call the method directly: self.method(...)."
+    )
+
+
 # Tracebacks and stored errors then show the public names.
 for _kind in (Error, ConfigError, InvokeError, PoolBusy, *InvokeError.__subclasses__()):
     _kind.__module__ = "gsyncinvoke"

@@ -1,27 +1,42 @@
 """Values to pickles and back, with errors that name what cannot travel."""
 
+import contextlib
+import copyreg
+import errno
+import io
+import os
 import pickle
-from collections import ChainMap
+import sys
+from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import islice
+from operator import getitem
 from pickle import dumps
-from typing import Any, ClassVar
+from typing import Any
 
 import cloudpickle
 
 from .._core.errors import MessageTooLarge, SerializationError, quote
 from .._core.integration import reduce_variable
-from .._core.message import Message
 from .._core.text import describe_error, type_name
+from .files import MAX_FILES, Descriptor, Reducer, find_reducer, reduce_file
 
-# The pieces of one pickle, and their size together. Large bytes and arrays are pieces of their
-# own, which the pickler hands over without a copy.
-Payload = tuple[list[Any], int]
+# What a caller asks a worker to run: the action; the target (None: the driver's method of that
+# name; a string: a function's "module:name"; else the function); the arguments; the keyword
+# arguments; and one value for each of the pool's integrations.
+Message = tuple[str, Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]]
+# The action that opens a session.
+SESSION = "<session>"
+# The target of a batch, whose arguments are the pickled messages of its callers.
+BATCH = ...
 
-NOTHING: Payload = ([b""], 0)
+# A larger pickle does not fit in a frame.
+INLINE_LIMIT = 48 * 1024
+NOTHING = dumps(None)
 # What a value's own code may raise while it is pickled or unpickled.
 PICKLE_ERRORS = (Exception, SystemExit)
 
+_CLOUDPICKLE: dict[type, Reducer] = cloudpickle.Pickler.dispatch_table.maps[0]
 _BLAME_DEPTH = 8
 _LONGEST_CAUSE = 500
 _SCALARS = frozenset((type(None), bool, int, float))
@@ -31,13 +46,43 @@ _FIRST_VALUES = 40
 _SHORT_STRING = 2**14
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle's, which also knows the context variables that integrations carry."""
+class Parcel:
+    """A pickle that needs more than a frame, because it is large or has files.
 
-    dispatch_table: ClassVar[Any] = ChainMap(
-        {**cloudpickle.Pickler.dispatch_table.maps[0], ContextVar: reduce_variable},
-        *cloudpickle.Pickler.dispatch_table.maps[1:],
-    )
+    Large bytes and arrays are pieces of their own, which the pickler hands over without a copy.
+    """
+
+    __slots__ = ("files", "pieces", "size")
+
+    def __init__(self, pieces: list[Any], size: int, files: Sequence[Descriptor] = ()) -> None:
+        self.pieces = pieces
+        self.size = size
+        self.files = files
+
+
+# As bytes, it fits in a frame.
+Payload = bytes | Parcel
+# A payload inside another message, as in a batch.
+Packed = tuple[bytes, Sequence[Descriptor]]
+
+
+def as_payload(data: bytes, files: Sequence[Descriptor] = ()) -> Payload:
+    return Parcel([data], len(data), files) if files or len(data) > INLINE_LIMIT else data
+
+
+def pack(payload: Payload) -> Packed:
+    """The result stays as it is when the caller changes a bytearray or an array."""
+    if isinstance(payload, bytes):
+        return payload, ()
+    return b"".join(payload.pieces), payload.files
+
+
+def snapshot(payload: Payload) -> Payload:
+    return as_payload(*pack(payload))
+
+
+def unpack(data: Any, files: Sequence[Descriptor]) -> Any:
+    return pickle.loads(data, buffers=files)
 
 
 class OverLimit(BaseException):
@@ -74,16 +119,102 @@ def _announced_length(piece: bytes) -> int:
     return 0 if rest < 5 else int.from_bytes(piece[-4 if rest < 9 else -8 :], "little")
 
 
-def encode_call(message: Message, limit: int) -> Payload:
-    action, target, args, kwargs, carried = message
-    values = [*args]
-    if kwargs or carried or target is not None:
-        values += target, kwargs, carried
-    return _encode(message, values, limit, action, False)
+class _TooManyFiles(BaseException):
+    """Stops a pickler."""
 
 
-def encode_result(value: object, limit: int, action: str) -> Payload:
-    return _encode(value, [value], limit, action, True)
+class _Pickler(dict[type, Reducer]):
+    """Pickles one message with cloudpickle. It is also that pickler's table of reducers.
+
+    A file's content is copied into the pickle where that is possible: text in a file that can be
+    read, and an upload in memory. With `all_on_disk` it is not, for a message that was too large.
+    """
+
+    def __init__(self, limit: int, *, all_on_disk: bool = False) -> None:
+        self.has_files = False
+        self._limit = limit
+        self._all_on_disk = all_on_disk
+        self._files: list[Descriptor] = []
+        self._stand_in: pickle.PickleBuffer | None = None
+
+    def run(self, value: object) -> Payload:
+        pickler = cloudpickle.Pickler.__new__(cloudpickle.Pickler)
+        pickler.dispatch_table = self
+        pickler.__init__(pieces := Pieces(self._limit), 5, self._is_in_band)
+        try:
+            pickler.dump(value)
+            if pieces.size > INLINE_LIMIT:
+                return Parcel(pieces, pieces.size, self._files)
+            return as_payload(b"".join(pieces), self._files)
+        finally:
+            # An error's traceback holds this frame, which must not hold the descriptors.
+            self._files = []
+            del pickler
+
+    def __missing__(self, kind: type) -> Reducer:
+        if kind is ContextVar:
+            return reduce_variable
+        if kind is Descriptor:
+            return self._reduce_descriptor
+        if kind is io.TextIOWrapper:
+            return self._reduce_text_file
+        if (reducer := _CLOUDPICKLE.get(kind) or copyreg.dispatch_table.get(kind)) is not None:
+            return reducer
+        if find_reducer(kind, True) is not None:
+            self.has_files = True
+            if (reducer := find_reducer(kind, self._all_on_disk)) is not None:
+                return reducer
+        raise KeyError(kind)
+
+    def _reduce_text_file(self, file: io.TextIOWrapper) -> Any:
+        """cloudpickle sends a readable one as a StringIO, and programs rely on that."""
+        if file is sys.stdout or file is sys.stderr:
+            return _CLOUDPICKLE[io.TextIOWrapper](file)
+        with contextlib.suppress(pickle.PicklingError, ValueError, OSError):
+            if not self._all_on_disk and os.fstat(file.fileno()).st_size <= self._limit:
+                self.has_files = True
+                return _CLOUDPICKLE[io.TextIOWrapper](file)
+        return reduce_file(file)
+
+    def _reduce_descriptor(self, descriptor: Descriptor) -> Any:
+        """The pickle gets a buffer that is out of band, and `unpack` supplies the descriptor."""
+        if len(self._files) == MAX_FILES:
+            raise _TooManyFiles
+        self._files.append(descriptor)
+        self._stand_in = pickle.PickleBuffer(bytearray())
+        return getitem, ((self._stand_in,), 0)
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        return buffer is not self._stand_in
+
+
+def encode(value: object, limit: int, action: str, values: list[Any] | None = None) -> Payload:
+    """`value` is a result, or else a message that holds `values`.
+
+    A few plain values need nothing of cloudpickle, whose pickler costs more to build than they do
+    to pickle. A long string is refused here, because a pickler would first encode all of it.
+    """
+    is_result, is_plain = values is None, True
+    if values is None:
+        values = [value]
+    for each in values:
+        if (kind := type(each)) in _SCALARS:
+            continue
+        if kind is str or kind is bytes:
+            if len(each) > _SHORT_STRING:
+                if len(each) > limit:
+                    raise _too_large(len(each), limit, action, is_result)
+                is_plain = False
+        elif not ((kind is dict or kind is tuple or kind is list) and _add_first(values, each)):
+            is_plain = False
+    if is_plain and len(data := dumps(value, 5)) <= INLINE_LIMIT and len(data) <= limit:
+        return data
+    return _encode_any(value, limit, action, is_result)
+
+
+def encode_batch(value: object, *, has_files: bool) -> Payload:
+    """For plain data around packed payloads, each of which has been held to the limit."""
+    return _Pickler(sys.maxsize).run(value) if has_files else as_payload(dumps(value, 5))
 
 
 def _add_first(values: list[Any], container: Any) -> bool:
@@ -99,31 +230,18 @@ def _add_first(values: list[Any], container: Any) -> bool:
     return False
 
 
-def _encode(value: object, values: list[Any], limit: int, action: str, is_result: bool) -> Payload:
-    """`values` is what `value` holds.
-
-    A few plain values need nothing of cloudpickle, whose pickler costs more to build than they do
-    to pickle. A long string is refused here, because a pickler would first encode all of it.
-    """
+def _encode_any(value: object, limit: int, action: str, is_result: bool) -> Payload:
     try:
-        is_plain = True
-        for each in values:
-            if (kind := type(each)) in _SCALARS:
-                continue
-            if kind is str:
-                if len(each) > _SHORT_STRING:
-                    if len(each) > limit:
-                        raise OverLimit(len(each))
-                    is_plain = False
-            elif not ((kind is tuple or kind is dict or kind is list) and _add_first(values, each)):
-                is_plain = False
-        if is_plain:
-            if (size := len(data := dumps(value, 5))) > limit:
-                raise OverLimit(size)
-            return [data], size
-        _Pickler(pieces := Pieces(limit), 5).dump(value)
+        try:
+            return (pickler := _Pickler(limit)).run(value)
+        except OverLimit:
+            if not pickler.has_files:
+                raise
+        return _Pickler(limit, all_on_disk=True).run(value)
     except OverLimit as over:
         raise _too_large(over.args[0], limit, action, is_result) from None
+    except _TooManyFiles:
+        raise too_many_files(action, is_result=is_result) from None
     except PICKLE_ERRORS as error:
         raise SerializationError(
             f"{_subject(action, is_result)} cannot travel: a value of type {_blame(value, limit)} "
@@ -131,12 +249,6 @@ def _encode(value: object, values: list[Any], limit: int, action: str, is_result
             "from it instead.",
             may_have_run=is_result,
         ) from error
-    return pieces, pieces.size
-
-
-def copy_pieces(payload: Payload) -> Payload:
-    """A payload that stays as it is when the caller changes a bytearray or an array."""
-    return [bytes(piece) for piece in payload[0]], payload[1]
 
 
 def _subject(action: str, is_result: bool) -> str:
@@ -151,6 +263,14 @@ def _too_large(size: int, limit: int, action: str, is_result: bool) -> MessageTo
     )
 
 
+def too_many_files(action: str, *, is_result: bool) -> MessageTooLarge:
+    return MessageTooLarge(
+        f"{_subject(action, is_result)} has more than {MAX_FILES} open files, which is the limit. "
+        "Send fewer at a time.",
+        may_have_run=is_result,
+    )
+
+
 def _blame(value: object, limit: int, depth: int = 0) -> str:
     """The type of the outermost value that cannot be pickled and is not a mere container."""
     kind = type(value)
@@ -158,8 +278,8 @@ def _blame(value: object, limit: int, depth: int = 0) -> str:
         parts: Any = value
         for part in parts.values() if kind is dict else parts:
             try:
-                _Pickler(Pieces(limit), 5).dump(part)
-            except OverLimit:
+                _Pickler(limit).run(part)
+            except (OverLimit, _TooManyFiles):
                 break
             except PICKLE_ERRORS:
                 return _blame(part, limit, depth + 1)
@@ -173,6 +293,8 @@ def unreadable(action: str, error: BaseException, *, is_result: bool) -> Seriali
     what = f"{'The result of' if is_result else 'An argument of the call to'} {quote(action)}"
     if isinstance(error, MemoryError):
         remedy = "The process is out of memory. Send less at a time."
+    elif isinstance(error, OSError) and error.errno == errno.EMFILE:
+        remedy = "Send fewer files at a time, or raise ulimit -n."
     else:
         remedy = (
             "Its type must be importable, and able to rebuild itself, in both the caller and the "

@@ -13,27 +13,27 @@ import tblib
 from .._core.errors import InvokeError, RemoteError
 from .._core.text import describe_error
 from . import exception_pickling
-from .codec import PICKLE_ERRORS, OverLimit, Payload
+from .codec import PICKLE_ERRORS, OverLimit, Payload, as_payload
 
 _MAX_FRAMES = 100
 _MAX_DEPTH = 20
 _MAX_SUMMARY = 4000
 _MAX_NAMED_PARTS = 10
-# What a Failure takes besides its parts.
+# What a PackedError takes besides its parts.
 _OVERHEAD = 100
 
 _set = BaseException.__setattr__
 
 
-class Failure(NamedTuple):
+class PackedError(NamedTuple):
     """One exception. Each is pickled apart, so that a bad one spoils only itself."""
 
     pickled: bytes | None
     summary: str
     dropped: list[str]
     frames: dict[str, Any] | None
-    members: "list[Failure]"
-    cause: "Failure | None"
+    members: "list[PackedError]"
+    cause: "PackedError | None"
     is_direct_cause: bool
 
 
@@ -41,10 +41,10 @@ def encode(error: BaseException, limit: int, *, may_have_run: bool) -> Payload:
     data = pickle.dumps((_Packer(limit).pack(error, 0), may_have_run), 5)
     # Its frames hold the arguments in a cycle, and an idle worker collects no garbage.
     _set(error, "__traceback__", None)
-    return [data], len(data)
+    return as_payload(data)
 
 
-def decode(message: tuple[Failure, bool]) -> Exception:
+def decode(message: tuple[PackedError, bool]) -> Exception:
     error = _unpack(message[0], {})
     if isinstance(error, InvokeError):
         # Its own value speaks of another call, if the method let another pool's error through.
@@ -61,9 +61,9 @@ class _Packer:
     def __init__(self, limit: int) -> None:
         self._limit = self._room = limit
         # None while that exception is being packed, which is how a cycle is cut.
-        self._packed: dict[int, Failure | None] = {}
+        self._packed: dict[int, PackedError | None] = {}
 
-    def pack(self, error: BaseException, depth: int) -> Failure:
+    def pack(self, error: BaseException, depth: int) -> PackedError:
         self._packed[id(error)] = None
         summary = describe_error(error)[: min(_MAX_SUMMARY, max(self._limit // 8, _OVERHEAD))]
         self._room -= len(summary) + _OVERHEAD
@@ -84,7 +84,7 @@ class _Packer:
         is_direct = error.__cause__ is not None
         hides_context = error.__suppress_context__
         cause = error.__cause__ if is_direct else None if hides_context else error.__context__
-        failure = self._packed[id(error)] = Failure(
+        packed = self._packed[id(error)] = PackedError(
             pickled,
             summary,
             dropped[:_MAX_NAMED_PARTS],
@@ -93,21 +93,21 @@ class _Packer:
             None if cause is None else self._linked(cause, depth + 1),
             is_direct,
         )
-        return failure
+        return packed
 
-    def _linked(self, error: BaseException, depth: int) -> Failure | None:
+    def _linked(self, error: BaseException, depth: int) -> PackedError | None:
         if id(error) in self._packed:
             return self._packed[id(error)]
         return self.pack(error, depth) if depth < _MAX_DEPTH and self._room > _MAX_SUMMARY else None
 
-    def _member(self, error: BaseException, depth: int) -> Failure:
-        if (failure := self._linked(error, depth)) is not None:
-            return failure
+    def _member(self, error: BaseException, depth: int) -> PackedError:
+        if (packed := self._linked(error, depth)) is not None:
+            return packed
         summary = describe_error(error)[:_OVERHEAD]
         self._room -= len(summary) + _OVERHEAD
         if self._room < 0:
             raise OverLimit
-        return Failure(None, summary, [], None, [], None, False)
+        return PackedError(None, summary, [], None, [], None, False)
 
     def _frames(self, trace: TracebackType | None) -> dict[str, Any] | None:
         last = None
@@ -131,32 +131,32 @@ def _members(error: BaseException) -> tuple[BaseException, ...]:
     return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
 
 
-def _unpack(failure: Failure, known: dict[int, Exception]) -> Exception:
-    if id(failure) not in known:
-        error = known[id(failure)] = _rebuild(
-            failure, [_unpack(member, known) for member in failure.members]
+def _unpack(packed: PackedError, known: dict[int, Exception]) -> Exception:
+    if id(packed) not in known:
+        error = known[id(packed)] = _rebuild(
+            packed, [_unpack(member, known) for member in packed.members]
         )
-        if failure.cause is not None:
-            link = "__cause__" if failure.is_direct_cause else "__context__"
-            _set(error, link, _unpack(failure.cause, known))
-        if failure.frames is not None:
-            _set(error, "__traceback__", tblib.Traceback.from_dict(failure.frames).as_traceback())
-    return known[id(failure)]
+        if packed.cause is not None:
+            link = "__cause__" if packed.is_direct_cause else "__context__"
+            _set(error, link, _unpack(packed.cause, known))
+        if packed.frames is not None:
+            _set(error, "__traceback__", tblib.Traceback.from_dict(packed.frames).as_traceback())
+    return known[id(packed)]
 
 
-def _rebuild(failure: Failure, members: list[Exception]) -> Exception:
-    if failure.pickled is None:
-        return RemoteError(failure.summary)
+def _rebuild(packed: PackedError, members: list[Exception]) -> Exception:
+    if packed.pickled is None:
+        return RemoteError(packed.summary)
     try:
-        error = exception_pickling.loads(failure.pickled, members)
+        error = exception_pickling.loads(packed.pickled, members)
     except PICKLE_ERRORS as problem:
-        return RemoteError(f"{failure.summary} (not rebuilt: {describe_error(problem)})")
+        return RemoteError(f"{packed.summary} (not rebuilt: {describe_error(problem)})")
     if not isinstance(error, Exception):
-        return RemoteError(failure.summary)
-    if failure.dropped:
-        note = f"These parts could not travel from the worker: {', '.join(failure.dropped)}."
-        if describe_error(error)[:_OVERHEAD] != failure.summary[:_OVERHEAD]:
-            error = _with_text(error, failure.summary.partition(": ")[2])
+        return RemoteError(packed.summary)
+    if packed.dropped:
+        note = f"These parts could not travel from the worker: {', '.join(packed.dropped)}."
+        if describe_error(error)[:_OVERHEAD] != packed.summary[:_OVERHEAD]:
+            error = _with_text(error, packed.summary.partition(": ")[2])
         _set(error, "__notes__", [*vars(error).get("__notes__", ()), note])
     return error
 

@@ -60,16 +60,16 @@ class SharedBuffer:
         finally:
             lockf(self.fd, LOCK_UN)
 
-    def load(self, size: int) -> Any:
+    def load(self, size: int, files: Any = ()) -> Any:
         try:
             # No lock is needed: an unread message is never released. That does not hold for a
             # forked child that resumes its parent's load, so an unpickler must not yield to a fork.
             self._map(size)
             # Never in a local, where a traceback would keep it and its descriptor.
             if self._mapping is not None:
-                return pickle.loads(memoryview(self._mapping)[:size])
+                return pickle.loads(memoryview(self._mapping)[:size], buffers=files)
             with self._open() as file:
-                return pickle.load(file)
+                return pickle.load(file, buffers=files)
         finally:
             self.mark_read()
 

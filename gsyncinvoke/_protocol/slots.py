@@ -52,7 +52,7 @@ def find_free(table: Table, start: int = 0, end: int = SLOTS) -> int:
 def claim(table: Table, slot: int) -> int:
     """Returns the ticket, or 0 if the slot is not free."""
     ticket = table.ticket[slot]
-    if table.claimed[slot] == ticket or table.state[slot] != IDLE:
+    if table.claimed[slot] == ticket:
         return 0
     try:
         table.lock(byte := ticket * SLOTS + slot)
@@ -106,8 +106,9 @@ def publish_waiting(table: Table, entry: int, count: int, oldest: float) -> None
     table.waiting[entry] = count > 0
 
 
-def count_refusal(table: Table, entry: int) -> None:
+def count_refusal(table: Table, entry: int, now: float) -> None:
     table.refused[entry] += 1
+    table.refused_at[0] = now
 
 
 def find_exit(table: Table, incarnation: int) -> ExitRecord | None:
@@ -181,7 +182,7 @@ class WorkerSlot(_Writer):
     def __init__(self, table: Table, slot: int) -> None:
         super().__init__(table, slot, "worker")
 
-    def free(self, *, reserved: bool = False) -> int:
+    def free(self, reserved: bool = False) -> int:
         """Void any claim, and return the new ticket. If `reserved`, it is claimed already."""
         table, slot = self._table, self._slot
         ticket = table.ticket[slot] + 1
@@ -191,11 +192,8 @@ class WorkerSlot(_Writer):
         self._move(IDLE, 0.0, 0.0)
         return ticket
 
-    def is_current(self, ticket: int) -> bool:
-        """If not, the claim was taken back, and its call must be turned away."""
-        return ticket == self._table.ticket[self._slot]
-
     def begin(self, ticket: int, now: float, due: float) -> None:
+        """Only for the slot's present ticket. A call that bears another must be turned away."""
         self._move(BUSY, now, due)
         self._table.started[self._slot] = ticket
 

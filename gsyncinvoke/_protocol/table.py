@@ -26,7 +26,7 @@ NAME_BYTES = 128
 # Upper bounds in seconds, from 100 µs to 50 s.
 BUCKETS = tuple(float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5))
 BINS = len(BUCKETS) + 1
-_MAGIC = int.from_bytes(b"gsyinv02", "little")
+_MAGIC = int.from_bytes(b"gsyinv03", "little")
 LOCKED = (BlockingIOError, PermissionError)
 
 
@@ -59,9 +59,10 @@ _GROUPS = (
     ("q", SLOTS * ACTIONS, "action_ok action_errors action_timeouts action_seconds"),
     ("q", ENTRIES, "entry_pid queued refused oldest"),
     ("q", EXIT_RECORDS, "exit_incarnation exit_code exit_started"),
-    ("q", 1, "magic size grown exits"),
+    ("q", 1, "magic size grown exits refused_at"),
 )
-_FLOATS = {"writing_until", "since", "due", "wait_sum", "run_sum", "action_seconds", "oldest"}
+_FLOATS = {"writing_until", "since", "due", "oldest", "refused_at"}
+_FLOATS |= {"wait_sum", "run_sum", "action_seconds"}
 _FIELDS = [name for _, _, names in _GROUPS for name in names.split()]
 _WIDTH = {"B": 1, "q": 8}
 _SIZE = sum(_WIDTH[code] * count * len(names.split()) for code, count, names in _GROUPS)
@@ -75,6 +76,7 @@ class Table:
     size: memoryview  # the wanted number of workers
     grown: memoryview  # the number that the supervisor has grown it to, if that is more
     exits: memoryview  # how many exit records have been written
+    refused_at: "memoryview[float]"  # when a caller last got PoolBusy, or 0
     # Of each slot.
     state: memoryview
     pid: memoryview
@@ -119,12 +121,14 @@ class Table:
 
     # The first idle slot from one number up to another, or -1.
     find_idle: Callable[[int, int], int]
+    # Above -1 if any process has a caller that waits.
+    find_waiting: Callable[[], int]
     # On one byte's number. `lock` raises one of LOCKED in place of waiting. A lock belongs to the
     # process, so its threads must take turns.
     lock: Callable[[int], None]
     unlock: Callable[[int], None]
 
-    __slots__ = ("_fd", "_find", "_map", "find_idle", "lock", "unlock", *_FIELDS)
+    __slots__ = ("_fd", "_find", "_map", "find_idle", "find_waiting", "lock", "unlock", *_FIELDS)
 
     def __init__(self, path: str, *, writable: bool = True, create: bool = False) -> None:
         self._fd = -1
@@ -140,6 +144,7 @@ class Table:
             self._map = mmap.mmap(self._fd, _SIZE, access=access)
             self.find_idle = partial(self._map.find, _IDLE)
             self._find = partial(self._map.find, b"\1")
+            self.find_waiting = partial(self._find, SLOTS, _WAITING_END)
             self.lock = partial(lockf, self._fd, LOCK_EX | LOCK_NB, 1)
             self.unlock = partial(lockf, self._fd, LOCK_UN, 1)
             whole: Any = memoryview(self._map)
@@ -178,7 +183,7 @@ class Table:
 
     def first_waiting(self) -> int:
         """The entry with the oldest waiting caller, or -1."""
-        if (first := self._find(SLOTS, _WAITING_END)) < 0:
+        if (first := self.find_waiting()) < 0:
             return -1
         oldest, at = self.oldest, first
         while (at := self._find(at + 1, _WAITING_END)) >= 0:

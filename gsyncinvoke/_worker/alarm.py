@@ -13,7 +13,8 @@ from typing import Any
 from .._core.deadline import Deadline
 from .canceller import Canceller
 
-_ALARM = (int(SIGALRM),)
+_ALARM, _UNBLOCK = int(SIGALRM), int(SIG_UNBLOCK)
+_ALARMS = (_ALARM,)
 _SOONEST = 1e-5
 # The timer repeats until its handler has run. A signal that comes just before a sleep begins does
 # not end that sleep.
@@ -39,7 +40,7 @@ class Alarm(Deadline):
         self.broke_an_import = False
         self.canceller = Canceller(self, kill_after, self.move)
         self._on_moved = on_moved
-        self._handler = self._ring
+        self._handler = self._on_signal
         self._has_interrupted = False
         self._inside = self._is_set = False
 
@@ -50,11 +51,12 @@ class Alarm(Deadline):
 
     def set(self, deadline: float) -> None:
         self.at, self._is_set = deadline, True
-        self.timed_out = self._has_interrupted = self.canceller.has_cancelled = False
-        self.canceller.had_callback = False
+        if self.timed_out or self.canceller.is_started:
+            self.timed_out = self._has_interrupted = False
+            self.canceller.has_cancelled = self.canceller.had_callback = False
         # The last call may have replaced the handler or blocked the signal.
-        signal(_ALARM[0], self._handler)
-        pthread_sigmask(SIG_UNBLOCK, _ALARM)
+        signal(_ALARM, self._handler)
+        pthread_sigmask(_UNBLOCK, _ALARMS)
         left = deadline - monotonic()
         setitimer(ITIMER_REAL, left if left > _SOONEST else _SOONEST, _REPEAT_INTERVAL)
 
@@ -78,14 +80,14 @@ class Alarm(Deadline):
     def remove_callback(self, fn: Callable[[], object]) -> None:
         self.canceller.remove(fn)
 
-    def run(self, fn: Callable[..., Any], /, *args: Any) -> Any:
+    def run(self, fn: Callable[[Any], Any], argument: Any) -> Any:
         """Once the deadline has passed in `fn`, it has timed out, whatever it returns or raises."""
         try:
             try:
                 self._inside = True
                 if monotonic() >= self.at:
                     self.check()
-                value = fn(*args)
+                value = fn(argument)
             finally:
                 self._inside = False
         except DeadlineReached as reached:
@@ -121,7 +123,7 @@ class Alarm(Deadline):
         if self.canceller.is_started:
             self.canceller.wait()
 
-    def _ring(self, _: int, frame: FrameType | None) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
         now = monotonic()
         if self._is_set and now < self.at:
             # Somebody else set this timer, and thereby cancelled ours.

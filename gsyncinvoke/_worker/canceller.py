@@ -13,7 +13,7 @@ from .._core.deadline import Deadline
 from .._core.text import describe_error
 from .._os import native
 from .._os.log import log
-from .._protocol.channel import Channel
+from .._protocol.frames import Channel
 
 # How long a cancelled call gets to end by itself, before the alarm interrupts it.
 _GRACE = 0.25

@@ -21,8 +21,8 @@ from typing import Any
 
 import psutil
 
+from .._core.own_code import PACKAGE
 from .._os import native
-from .._os.child_main import PACKAGE
 
 # A thread that has been joined stays in the kernel's list for a moment.
 _THREAD_EXIT_WAIT = 0.1
@@ -53,7 +53,7 @@ class Baseline:
 
     def find_leftover(self, own_descriptors: Iterable[int]) -> str | None:
         """Says what was found, or None if the process is clean."""
-        if has_user_threads():
+        if user_threads():
             return "a thread is still running"
         if found := self._open_file(own_descriptors):
             return f"{found} is still open"
@@ -99,13 +99,15 @@ def open_files() -> set[FileIdentity]:
         return set()  # With no /proc, the check fails too, and the process is replaced.
 
 
-def has_user_threads() -> bool:
+def user_threads() -> set[int]:
     """Any Python thread may be running work that the call gave it, however old the thread is."""
     frames = sys._current_frames()
     del frames[native.get_ident()]
-    return not all(
-        _outermost(frame).f_code.co_filename.startswith(PACKAGE) for frame in frames.values()
-    )
+    return {
+        thread
+        for thread, frame in frames.items()
+        if not _outermost(frame).f_code.co_filename.startswith(PACKAGE)
+    }
 
 
 def _outermost(frame: FrameType) -> FrameType:

@@ -8,18 +8,19 @@ from collections.abc import Iterable
 from contextvars import copy_context
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from .._core import context, discovery, integration
 from .._core.driver import Worker
 from .._core.errors import ConfigError
+from .._integrations.frameworks import discover
 from .._os import child_main, native, process_tree
 from .._os.log import log
 from .._protocol.slots import WorkerSlot
 from .alarm import Alarm
-from .call_runner import CallRunner
 from .config import WorkerConfig
-from .leftovers import Baseline, FileIdentity, find_lockable, has_user_threads, open_files
+from .hosted_driver import HostedDriver
+from .leftovers import Baseline, FileIdentity, find_lockable, open_files, user_threads
 
 STOP_TIMEOUT = 5.0
 
@@ -50,9 +51,13 @@ def _find_definition(config: WorkerConfig) -> discovery.PoolDefinition:
         factory = discovery.resolve(config.factory)(config.argument)
         return discovery.PoolDefinition(config.settings, factory)
     name = config.settings.name
-    for found in discovery.discover(config.modules):
-        if isinstance(found, discovery.PoolDefinition) and found.settings.name == name:
-            return found
+
+    def is_wanted(found: discovery.Definition) -> bool:
+        return isinstance(found, discovery.PoolDefinition) and found.settings.name == name
+
+    for found in discover(config.modules, is_wanted=is_wanted):
+        if is_wanted(found):
+            return cast(discovery.PoolDefinition, found)
     raise ConfigError(
         f"Importing {', '.join(config.modules)} no longer makes the pool {name!r}. "
         "If the code has changed, reload the server."
@@ -62,7 +67,7 @@ def _find_definition(config: WorkerConfig) -> discovery.PoolDefinition:
 class DriverLifecycle:
     """Builds, stops and rebuilds the driver, and keeps the slot's state in step with that."""
 
-    runner: CallRunner
+    hosted: HostedDriver
 
     def __init__(
         self, config: WorkerConfig, loaded: Loaded, slot: WorkerSlot, alarm: Alarm
@@ -88,11 +93,11 @@ class DriverLifecycle:
     def stop_interrupted(self, call_began: float) -> bool:
         """Stop the driver and what its call started. Returns whether that killed a process."""
         due = monotonic() + self._stop_timeout()
-        if has_user_threads() or process_tree.relatives_since(os.getpid(), call_began):
+        if user_threads() or process_tree.relatives_since(os.getpid(), call_began):
             # They may be doing the call's work, which must end by kill_after.
             due = min(due, self._alarm.at + self._config.settings.kill_after)
         self._stop(due)
-        self._must_exit_now = has_user_threads()
+        self._must_exit_now = bool(user_threads())
         young = process_tree.relatives_since(os.getpid(), call_began)
         process_tree.kill(young)
         for relative in young:
@@ -126,16 +131,16 @@ class DriverLifecycle:
         worker = Worker(self._config.slot, os.getpid())
         driver_context = self._context.copy()
         driver_context.run(integration.prepare, self._definition.integrations)
-        self.runner = CallRunner(self._definition, worker, self._alarm, driver_context)
+        self.hosted = HostedDriver(self._definition, worker, self._alarm, driver_context)
         self.has_driver = True
 
     def _stop(self, due: float) -> None:
         self._slot.begin_stop(monotonic(), due)
         try:
-            self.runner.stop()
+            self.hosted.stop()
         except Exception:
             log.exception("%s: on_worker_stop raised", self._label)
-        del self.runner
+        del self.hosted
         self.has_driver = False
         # The old driver's connections, and their locks, must go before new ones are opened.
         gc.collect()

@@ -1,25 +1,33 @@
 """The worker's loop: take a call, run it, and decide whether to serve on."""
 
-import math
+import gc
 import os
 import sys
 import weakref
 from time import monotonic
 
+from .._core.errors import ConfigError
 from .._os.control_socket import ControlSocket
 from .._os.log import log
 from .._os.memory import MemoryGauge
-from .._protocol import frames, slots
-from .._protocol.channel import Channel
+from .._protocol import slots
 from .._protocol.counters import Counters, Outcome
-from .._protocol.frames import EXPIRED, FAILURE, LEAVING, STALE, Frame
+from .._protocol.files import received_files
+from .._protocol.frames import (
+    EXPIRED,
+    FAILURE,
+    LEAVING,
+    STALE,
+    Channel,
+    RequestHeader,
+    reply_header,
+)
 from .._protocol.table import Table
 from .alarm import Alarm
-from .call_handler import CallHandler
+from .call_handler import NO_DEBUGGER, CallHandler
 from .config import WorkerConfig
 from .intake import Intake
 from .lifecycle import DriverLifecycle, Loaded, load
-from .listener import Listener
 
 # How often a worker gives back the memory of large messages, while it holds any.
 _TIDY_INTERVAL = 1.0
@@ -27,10 +35,12 @@ _LONGEST_SLEEP = 3600.0
 
 
 def serve(config: WorkerConfig, control: ControlSocket, loaded: Loaded | None = None) -> None:
-    _Worker(config, control, loaded or load(config)).run()
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = _refuse_breakpoint
+    _ServingLoop(config, control, loaded or load(config)).run()
 
 
-class _Worker:
+class _ServingLoop:
     """The main loop of a worker process."""
 
     def __init__(self, config: WorkerConfig, control: ControlSocket, loaded: Loaded) -> None:
@@ -51,15 +61,14 @@ class _Worker:
         config.log_file.install()
         config.log_file.adopt_root()
         self._lifecycle = DriverLifecycle(config, loaded, self._cells, self._alarm)
-        config.runtime.write_batching(config.number, config.slot, self._lifecycle.runner.batching)
-        self._handler = CallHandler(self._alarm, self._counters, config.settings)
-        self._listener = Listener(config.runtime, config.number, config.slot, control.fd)
-        self._intake = Intake(self._table, config.slot, self._cells, self._listener)
+        config.runtime.write_batching(config.number, config.slot, self._lifecycle.hosted.batching)
+        self._intake = Intake(config, self._table, self._cells, control.fd)
+        self._handler = CallHandler(self._alarm, self._counters, self._intake, config)
         self._captures_output = config.log_file.target.capture_output
         self._has_limits = bool(config.max_calls or config.settings.max_memory)
         self._calls_left = config.max_calls or sys.maxsize
         self._reason_to_leave: str | None = None
-        self._tidy_at = math.inf
+        self._tidy_at = monotonic() + _LONGEST_SLEEP
         self._is_fork = False
         self._modules_reported = 0
         # Weak, or the user's modules would outlive the exit's last chance to close their files.
@@ -74,59 +83,64 @@ class _Worker:
         while not retire[slot] and self._reason_to_leave is None:
             if (seconds := self._tidy_at - monotonic()) <= 0:
                 self._tidy()
-            elif call := take(seconds if seconds < _LONGEST_SLEEP else _LONGEST_SLEEP):
-                self._answer(*call)
+            elif call := take(seconds):
+                self._answer(call[0], call[1])
+                if seconds > _TIDY_INTERVAL:
+                    self._tidy_at = monotonic() + _TIDY_INTERVAL
         self._control.send("leaving", self._reason_to_leave)
-        for buffer in self._listener.buffers():
+        for buffer in self._intake.buffers():
             buffer.release()
-        self._listener.close()
+        self._intake.close()
         if self._lifecycle.has_driver:
             self._lifecycle.stop()
         self._lifecycle.exit_if_work_remains()
 
-    def _answer(self, channel: Channel, frame: Frame) -> None:
-        alarm, retire, slot = self._alarm, self._table.retire, self._slot
-        _, _, entry, ticket, deadline, arrival, _, _, action, _ = frame
+    def _answer(self, channel: Channel, header: RequestHeader) -> None:
+        _, _, _, ticket, entry, deadline, arrival, action = header
+        alarm, handler, counters, settings = (
+            self._alarm,
+            self._handler,
+            self._counters,
+            self._settings,
+        )
         began = monotonic()
-        if retire[slot]:
+        if self._table.retire[self._slot]:
             # The supervisor may be about to kill this worker, and must not hit a call.
-            return self._intake.turn_away(channel, frame, STALE)
-        if began >= deadline or (self._settings.cancel_abandoned and channel.is_closed_by_peer()):
+            return self._intake.turn_away(channel, ticket, STALE)
+        if began >= deadline or (settings.cancel_abandoned and channel.is_closed_by_peer()):
             self._intake.free()
-            return self._intake.turn_away(channel, frame, EXPIRED)
-        self._cells.begin(ticket, began, deadline + self._settings.kill_after)
-        self._counters.begin_call(action)
+            return self._intake.turn_away(channel, ticket, EXPIRED)
+        self._cells.begin(ticket, began, deadline + settings.kill_after)
+        counters.begin_call(action)
         if self._captures_output:
             self._config.log_file.follow()
+        hosted, waited = self._lifecycle.hosted, began - arrival
         alarm.set(deadline)
-        waited = began - arrival
-        kind, body, size = self._handler.run(self._lifecycle.runner, channel, frame, waited)
+        kind, body, size = handler.run(hosted, channel, ticket, action, waited)
         if self._is_fork:
             os._exit(0)
         alarm.clear()
         ran = monotonic() - began
-        if self._handler.batch_kinds:
-            self._counters.end_batch(
-                [_outcome(alarm, each) for each in self._handler.batch_kinds], ran
-            )
+        if handler.batch_kinds:
+            counters.end_batch([_outcome(alarm, each) for each in handler.batch_kinds], ran)
+            handler.batch_kinds = ()
         else:
-            is_ok = kind != FAILURE and not alarm.timed_out
-            self._counters.end_call("ok" if is_ok else _outcome(alarm, kind), ran)
-        self._counters.record_times(waited, ran)
-        if self._tidy_at == math.inf:
-            self._tidy_at = began + ran + _TIDY_INTERVAL
+            counters.end_call(
+                _outcome(alarm, kind) if kind == FAILURE or alarm.timed_out else "ok", ran
+            )
+        counters.record_times(waited, ran)
         if self._has_limits or alarm.timed_out:
             self._reason_to_leave = self._find_reason_to_leave()
-        is_leaving = self._reason_to_leave is not None or retire[slot]
-        reply = frames.reply_header(kind, LEAVING if is_leaving else 0, ticket, ran, size)
-        if self._handler.is_unheard:
-            self._listener.drop(channel)
-        elif is_leaving or alarm.timed_out or self._lifecycle.runner.needs_rebuild:
-            self._listener.send(channel, reply + body)
-        else:
-            return self._intake.free((channel, reply + body), entry)
+        is_leaving = self._reason_to_leave is not None or self._table.retire[self._slot]
+        reply = reply_header(size, kind, ticket, LEAVING if is_leaving else 0, ran) + body
+        if not (is_leaving or alarm.timed_out or hosted.needs_rebuild):
+            return self._intake.free(channel, reply, entry)
+        # The check for a clean worker must find the old driver gone.
+        del hosted
+        self._intake.send(channel, reply)
         if alarm.timed_out:
-            log.warning("%s: %r timed out after %.3f s", self._label, self._handler.action, ran)
+            name = action.decode(errors="replace")
+            log.warning("%s: %r timed out after %.3f s", self._label, name, ran)
         self._recover(began, bool(is_leaving))
 
     def _find_reason_to_leave(self) -> str | None:
@@ -141,7 +155,7 @@ class _Worker:
             return "max_calls is reached"
         if settings.max_memory and self._memory.read() > settings.max_memory:
             # Mapped messages count as resident, but are no reason to leave.
-            for buffer in self._listener.buffers():
+            for buffer in self._intake.buffers():
                 buffer.unmap()
             if (used := self._memory.read()) > settings.max_memory:
                 return f"it holds {used} bytes, over max_memory"
@@ -157,14 +171,14 @@ class _Worker:
             found = (
                 "a process that it started was killed"
                 if has_killed
-                else lifecycle.find_leftover(self._listener.descriptors())
+                else lifecycle.find_leftover(self._intake.descriptors())
             )
             if found is not None:
                 self._reason_to_leave = f"after a timeout, {found}"
                 return
         elif is_leaving:
             return
-        elif lifecycle.runner.needs_rebuild:
+        elif lifecycle.hosted.needs_rebuild:
             lifecycle.stop()
         if not lifecycle.has_driver:
             lifecycle.rebuild()
@@ -172,9 +186,13 @@ class _Worker:
 
     def _tidy(self) -> None:
         self._report_files()
-        if [each for each in self._listener.buffers() if each.release_if_unused()]:
+        if [each for each in self._intake.buffers() if each.release_if_unused()]:
             _trim_heap()
-        self._tidy_at = monotonic() + _TIDY_INTERVAL if self._listener.buffers() else math.inf
+        if received_files:
+            # A reference cycle may hold one, and an idle worker collects no garbage.
+            received_files.clear()
+            gc.collect()
+        self._tidy_at = monotonic() + (_TIDY_INTERVAL if self._intake.buffers() else _LONGEST_SLEEP)
 
     def _report_files(self) -> None:
         if self._config.watch and self._modules_reported != len(sys.modules):
@@ -184,7 +202,11 @@ class _Worker:
     def _disown(self) -> None:
         """In a process that the user's code has forked, which must never answer a caller."""
         self._is_fork = True
-        self._listener.close()
+        self._intake.close()
+
+
+def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
+    raise ConfigError(NO_DEBUGGER)
 
 
 def _outcome(alarm: Alarm, kind: int) -> Outcome:

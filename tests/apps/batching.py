@@ -20,7 +20,7 @@ class Model(Kit):
     def each(self, inputs):
         return self._run(inputs)
 
-    @batched(max_size=3, max_wait=1000)
+    @batched(max_size=3, max_wait=10_000)
     def patient(self, inputs):
         return self._run(inputs)
 

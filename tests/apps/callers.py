@@ -13,9 +13,9 @@ import tools
 from kit import sync
 
 from gsyncinvoke._caller import call_queue
+from gsyncinvoke._caller.call import Call
 from gsyncinvoke._caller.connections import Connections
 from gsyncinvoke._caller.invoker import client_of
-from gsyncinvoke._caller.waiters import GreenletWaiter
 
 
 def record(token):
@@ -23,7 +23,7 @@ def record(token):
 
 
 def record_and_pass_nobody_over(token):
-    with mock.patch.object(call_queue, "_TICK_INTERVAL", 1000):
+    with mock.patch.object(call_queue, "_CHECK_INTERVAL", 1000):
         record(token)
 
 
@@ -32,7 +32,7 @@ def strike_at(stage, signal_number):
     kind, name = {
         "inside the lock": (client_of(sync).table, "unlock"),
         "having claimed": (Connections, "take"),
-        "before its reply": (GreenletWaiter, "_sleep"),
+        "before its reply": (Call, "sent"),
     }[stage]
     real = getattr(kind, name)
 

@@ -73,7 +73,9 @@ class Kit(Driver):
         print(f"printed {text}")
         logging.getLogger("shop").info("logged %s", text)
 
-    def hang(self):
+    def hang(self, gate=None):
+        if gate is not None:
+            tools.note(f"{gate}.reached", os.getpid())
         tools.hold_the_gil()
 
     def crash(self, *_):

@@ -12,8 +12,8 @@ from gsyncinvoke import ConfigError, InvokeTimeout, PoolBusy, WorkerLost
 
 
 @pytest.fixture
-def sync(serve_or_inline):
-    return serve_or_inline(workers=1)
+def sync(shared_or_inline):
+    return shared_or_inline(workers=1, kill_after=1000)
 
 
 async def until(blocking_wait, *args):
@@ -47,18 +47,18 @@ def test_calls_functions_streams_and_sessions(sync, sandbox):
     assert lines(sandbox.path / "closed") == ["3", "1000", "2"]
 
 
-def test_errors_are_the_same(serve):
+def test_errors_are_the_same(shared):
     async def main():
         for action, error in (("time_out", InvokeTimeout), ("crash", WorkerLost)):
             with pytest.raises(error):
                 await getattr(sync.ainvoke(1000), action)()
 
-    sync = serve(workers=1, kill_after=1000)
+    sync = shared(workers=1, kill_after=1000)
     asyncio.run(main())
 
 
 def test_tasks_and_threads_wait_in_one_order_with_no_thread_for_a_call(
-    serve, sandbox, gate, background
+    shared, sandbox, gate, background
 ):
     async def main():
         held = asyncio.create_task(sync.ainvoke(60).hold(gate.path))
@@ -76,12 +76,12 @@ def test_tasks_and_threads_wait_in_one_order_with_no_thread_for_a_call(
         gate.open()
         await asyncio.gather(held, *calls, asyncio.wrap_future(in_a_thread))
 
-    sync = serve(workers=1)
+    sync = shared(workers=1, kill_after=1000)
     asyncio.run(main())
     assert lines(sandbox.path / "calls") == list(map(str, range(42)))
 
 
-def test_a_call_that_is_cancelled_while_it_waits_never_runs(serve, sandbox, gate, background):
+def test_a_call_that_is_cancelled_while_it_waits_never_runs(shared, sandbox, gate, background):
     async def main():
         cancelled = asyncio.create_task(sync.ainvoke(60).record("cancelled"))
         await until(sandbox.wait_for_waiting, 1)
@@ -93,7 +93,7 @@ def test_a_call_that_is_cancelled_while_it_waits_never_runs(serve, sandbox, gate
         with pytest.raises(asyncio.CancelledError):
             await cancelled
 
-    sync = serve(workers=1)
+    sync = shared(workers=1, kill_after=1000)
     held = background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     asyncio.run(main())
@@ -116,9 +116,9 @@ def test_a_cancelled_task_ends_its_session_and_its_abandoned_call(serve, gate):
     assert asyncio.run(main()) == []
 
 
-def test_one_loop_after_another_can_wait(serve):
+def test_one_loop_after_another_can_wait(shared):
     async def main():
         return await asyncio.gather(*(sync.ainvoke(60).sleep(0.001, n) for n in range(5)))
 
-    sync = serve(workers=1)
+    sync = shared(workers=1, kill_after=1000)
     assert [asyncio.run(main()) for _ in range(5)] == [list(range(5))] * 5

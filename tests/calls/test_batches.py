@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy
 import pytest
@@ -50,7 +51,7 @@ def queue_up(sandbox, gate, background):
     return run
 
 
-def test_a_lone_call_runs_at_once_wherever_it_is_made(serve):
+def test_a_lone_call_runs_at_once_wherever_it_is_made(shared):
     def check(sync):
         assert (sync.invoke().each(1), sync.invoke().each(inputs=[2])) == (1, [2])
         assert sync.invoke().double(numpy.arange(3)).tolist() == [0, 2, 4]
@@ -62,7 +63,7 @@ def test_a_lone_call_runs_at_once_wherever_it_is_made(serve):
         with pytest.raises(TypeError, match="exactly one input"):
             sync.invoke().each(1, 2)
 
-    check(sync := serve("batching"))
+    check(sync := shared("batching", kill_after=1000))
     with inline(sync):
         check(sync)
     assert sys.modules["batching"].Model().each("direct") == "direct"
@@ -120,8 +121,8 @@ def test_a_batch_keeps_within_the_message_limit(serve, queue_up, sizes):
         ("each", tools.segfault, WorkerLost),
     ],
 )
-def test_a_run_that_fails_fails_each_of_its_callers(serve, queue_up, action, first, error):
-    method = getattr((sync := serve("batching", kill_after=1000)).invoke(1000), action)
+def test_a_run_that_fails_fails_each_of_its_callers(shared, queue_up, action, first, error):
+    method = getattr((sync := shared("batching", kill_after=1000)).invoke(1000), action)
     errors = [each.exception() for each in queue_up(sync, *[(method, x) for x in (first, 1, 2)])]
     assert [type(each) for each in errors] == [error] * 3
     assert len(set(map(id, errors))) == 3
@@ -154,7 +155,7 @@ def test_the_others_are_answered_when_the_reader_gives_up(serve, sandbox, gate, 
     assert (asyncio.run(main()), sizes(), sync.worker_info()[0].timeouts) == (2, [3], 0)
 
 
-def test_a_stalled_event_loop_holds_up_no_other_caller(serve, sandbox, gate, background):
+def test_a_stalled_event_loop_holds_up_no_other_caller(shared, sandbox, gate, background):
     async def main():
         stalled = asyncio.create_task(sync.ainvoke(60).each("stalled"))
         await asyncio.to_thread(sandbox.wait_for_waiting, 1)
@@ -163,7 +164,7 @@ def test_a_stalled_event_loop_holds_up_no_other_caller(serve, sandbox, gate, bac
         gate.open()
         return other.result(), await stalled
 
-    sync = serve("batching")
+    sync = shared("batching", kill_after=1000)
     background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     assert asyncio.run(main()) == ("other", "stalled")
@@ -184,17 +185,18 @@ def test_no_caller_gets_the_results_of_the_whole_batch(serve):
         sync.invoke().each(1)
 
 
-def test_max_wait_fills_a_batch_and_holds_up_no_other_call(serve, sandbox, sizes):
+def test_max_wait_fills_a_batch_and_holds_up_no_other_call(shared, sandbox, sizes):
     async def main():
         filling = [asyncio.create_task(sync.ainvoke(1000).patient(n)) for n in range(2)]
         assert await sync.ainvoke().echo("other") == "other"
         assert (sizes(), sandbox.waiting()) == ([], 0)
         return await asyncio.gather(*filling, sync.ainvoke(1000).patient(2))
 
-    sync = serve("batching")
+    sync = shared("batching", kill_after=1000)
     assert (asyncio.run(main()), sizes()) == ([0, 1, 2], [3])
     # A call waits for at most half of its budget.
-    assert sync.invoke(2 * BRIEF).patient("alone") == "alone"
+    late = ("patient", None, ("alone",), {}), 2000, time.monotonic() - 999.9
+    assert sync._caller.call(*late) == "alone"
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,9 @@ def test_each_worker_runs_it_once(serve, sandbox):
 
 
 def test_it_waits_for_a_busy_worker_in_order_and_holds_up_no_other(
-    serve, sandbox, gate, background
+    shared, sandbox, gate, background
 ):
-    sync = serve()
+    sync = shared()
     held = background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     results = background(sync.broadcast(60).apply, index)
@@ -40,12 +40,12 @@ def test_it_waits_for_a_busy_worker_in_order_and_holds_up_no_other(
     assert (results.result(), held.result()) == ([0, 1], None)
 
 
-def test_it_gets_its_turn_under_full_load(serve, background):
+def test_it_gets_its_turn_under_full_load(shared, background):
     def load():
         while not stop.is_set():
             sync.invoke(60).sleep(0.002)
 
-    sync, stop = serve(), threading.Event()
+    sync, stop = shared(), threading.Event()
     loads = [background(load) for _ in range(8)]
     try:
         both = [background(sync.broadcast(60).apply, index) for _ in range(10)]
@@ -73,8 +73,8 @@ def test_the_first_error_is_raised_after_all_have_ended(serve, sandbox, fault, e
     assert sorted(lines(sandbox.path / "finished")) == ["1", "2"]
 
 
-def test_a_worker_that_stays_busy_never_runs_it(serve, sandbox, gate, background):
-    sync = serve(workers=1)
+def test_a_worker_that_stays_busy_never_runs_it(shared, sandbox, gate, background):
+    sync = shared(workers=1, kill_after=1000)
     background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     with pytest.raises(PoolBusy) as caught:

@@ -1,9 +1,13 @@
 """The call as a state machine: events in, and what to wait for out."""
 
+import sys
+import time
+
 import pytest
 
 from gsyncinvoke import InvokeTimeout, WorkerLost
 from gsyncinvoke._caller.call import MARGIN, Call, Stage
+from gsyncinvoke._core.settings import Settings
 from gsyncinvoke._protocol import frames
 from gsyncinvoke._protocol.codec import NOTHING
 from gsyncinvoke._protocol.slots import ExitRecord
@@ -12,17 +16,17 @@ TICKET = 7
 
 
 def make_call(queue_timeout=None):
-    return Call("Users", "find", NOTHING, 100.0, 5.0, queue_timeout)
+    return Call(Settings("Users"), "find", True, NOTHING, None, 100.0, 5.0, queue_timeout)
 
 
 def sent_call():
     call = make_call()
-    call.sent(TICKET, 4321, call.deadline_if_sent(101.0))
+    call.sent(TICKET, 4321, call.deadline)
     return call
 
 
 def reply(kind, flags=0, ticket=TICKET):
-    return frames.parse(frames.reply_header(kind, flags, ticket, 0, 0))
+    return frames.REPLIES.unpack(frames.reply_header(0, kind, ticket, flags, 0))
 
 
 def test_an_unsent_call_waits_until_its_deadline():
@@ -33,9 +37,12 @@ def test_an_unsent_call_waits_until_its_deadline():
     assert call.stage is Stage.TOO_LATE
 
 
-def test_with_a_queue_timeout_the_budget_starts_at_the_send():
-    call = make_call(queue_timeout=60)
-    assert (call.wake_at, call.deadline_if_sent(150.0)) == (160.0, 155.0)
+def test_with_a_queue_timeout_the_budget_starts_at_the_send(shared):
+    assert make_call(queue_timeout=60).wake_at == 160.0
+    shared(workers=1).invoke().echo(0)
+    remaining = ("apply", None, (lambda driver: driver.request.remaining(),), {})
+    caller = sys.modules["kit"].sync._caller
+    assert 400 < caller.call(remaining, 500, time.monotonic() - 1000, queue_timeout=2000) < 500
 
 
 def test_a_sent_call_waits_a_margin_longer_for_the_workers_own_answer():

@@ -22,8 +22,8 @@ from gsyncinvoke import (
 )
 
 
-def test_a_method_runs_in_another_process(serve):
-    sync = serve()
+def test_a_method_runs_in_another_process(shared):
+    sync = shared()
     assert sync.invoke().echo(value={"a": [1, None]}) == {"a": [1, None]}
     assert sync.invoke().echo(None) is None
     identity = sync.invoke().identity()
@@ -35,8 +35,8 @@ def test_idle_workers_are_chosen_at_random(serve):
     assert {sync.invoke().identity()["index"] for _ in range(200)} == {0, 1, 2}
 
 
-def test_connections_are_kept(serve):
-    sync = serve(workers=1)
+def test_connections_are_kept(shared):
+    sync = shared(workers=1, kill_after=1000)
     sync.invoke().echo(0)
     before = psutil.Process().net_connections("unix")
     for number in range(100):
@@ -45,14 +45,14 @@ def test_connections_are_kept(serve):
 
 
 @pytest.mark.parametrize("size", [0, 48 * 1024 - 40, 48 * 1024, 2**20, 20 * 2**20])
-def test_messages_of_any_size_arrive_whole(serve, size):
-    sync = serve(workers=1)
+def test_messages_of_any_size_arrive_whole(shared, size):
+    sync = shared(workers=1, kill_after=1000)
     for data in (os.urandom(size), os.urandom(size // 2), bytearray(os.urandom(size))):
         assert sync.invoke().echo(data) == data
 
 
-def test_a_large_array_is_the_callers_own(serve):
-    sync = serve(workers=1)
+def test_a_large_array_is_the_callers_own(shared):
+    sync = shared(workers=1, kill_after=1000)
     array = numpy.arange(2**18).reshape(512, 512)
     copies = [sync.invoke().echo(each) for each in (array, array.T, array[::2], array * 2)]
     copies[0][0, 0] = 0
@@ -60,8 +60,8 @@ def test_a_large_array_is_the_callers_own(serve):
         assert numpy.array_equal(copy, original)
 
 
-def test_only_public_methods_can_be_called(serve, sandbox):
-    proxy = serve().invoke()
+def test_only_public_methods_can_be_called(shared, sandbox):
+    proxy = shared().invoke()
     assert (proxy.static(), proxy.of_class(), proxy.cached()) == ("static", "Kit", "cached")
     hooks = [name for name in vars(gsyncinvoke.Driver) if not name.startswith("_")]
     for name in [
@@ -80,16 +80,16 @@ def test_only_public_methods_can_be_called(serve, sandbox):
     assert [name for name in dir(proxy) if not name.startswith("_")] == []
 
 
-def test_an_async_function_is_refused(serve):
+def test_an_async_function_is_refused(shared):
     async def later():
         pass
 
     with pytest.raises(ConfigError, match="plain def"):
-        serve().offload(later)()
+        shared().offload(later)()
 
 
-def test_closures_travel(serve):
-    sync, x = serve(), 20
+def test_closures_travel(shared):
+    sync, x = shared(), 20
     assert sync.offload(lambda y: x + y)(22) == 42
     assert sync.offload(os.getpid, timeout=5)() in [worker.pid for worker in sync.worker_info()]
 
@@ -113,9 +113,9 @@ def test_a_decorated_function_keeps_its_module_globals(serve):
     assert outer_pid == inner_pid
 
 
-def test_a_driver_cannot_call_its_own_pool(serve):
+def test_a_driver_cannot_call_its_own_pool(shared):
     with pytest.raises(ConfigError, match="its own pool"):
-        serve().invoke().apply(lambda _: sys.modules["kit"].sync.invoke().echo(1))
+        shared().invoke().apply(lambda _: sys.modules["kit"].sync.invoke().echo(1))
 
 
 def test_pools_can_call_each_other_and_take_a_factory(serve, sandbox):
@@ -142,20 +142,21 @@ sync = SyncInvoker(Front, workers=1)
         SyncInvoker(name="other").offload(int)()
 
 
-def test_what_cannot_travel_is_named(serve):
-    sync = serve(workers=1)
+def test_what_cannot_travel_is_named(shared):
+    sync = shared(workers=1, kill_after=1000)
+    before = sync.worker_info()[0].calls
     with (
         flask.Flask("test").test_request_context(),
         pytest.raises(SerializationError, match=r"flask\.wrappers\.Request"),
     ):
         sync.invoke().echo({"request": flask.request})
-    assert sync.worker_info()[0].calls == 0
+    assert sync.worker_info()[0].calls == before
     with pytest.raises(SerializationError, match=r"sqlite3\.Cursor"):
         sync.invoke().apply(lambda _: [sqlite3.connect(":memory:").cursor()])
 
 
-def test_an_argument_is_copied_when_the_call_is_made(serve, sandbox, gate, background):
-    sync = serve(workers=1)
+def test_an_argument_is_copied_when_the_call_is_made(shared, sandbox, gate, background):
+    sync = shared(workers=1, kill_after=1000)
     background(sync.invoke(60).hold, gate.path)
     gate.wait_for()
     data, array = bytearray(2**20), numpy.zeros(2**18)
@@ -205,8 +206,9 @@ def test_a_message_over_the_limit_gives_both_sizes(serve):
     assert sync.worker_info()[0].calls == 1
 
 
-def test_worker_info_follows_a_call(serve, gate, background):
-    sync = serve(workers=1)
+def test_worker_info_follows_a_call(shared, gate, background):
+    sync = shared(workers=1, kill_after=1000)
+    calls = sync.worker_info()[0].calls
     call = background(sync.invoke().hold, gate.path)
     (pid,) = gate.wait_for()
     (busy,) = sync.worker_info()
@@ -214,7 +216,8 @@ def test_worker_info_follows_a_call(serve, gate, background):
     gate.open()
     call.result()
     (idle,) = sync.worker_info()
-    assert (idle.state, idle.is_available, idle.action, idle.calls) == ("idle", True, None, 1)
+    assert (idle.state, idle.is_available, idle.action) == ("idle", True, None)
+    assert idle.calls == calls + 1
 
 
 def test_calls_fail_clearly_before_and_after_serving(sandbox):
@@ -229,7 +232,7 @@ def test_calls_fail_clearly_before_and_after_serving(sandbox):
     assert len(lines(sandbox.path / "stops")) == 4
 
 
-def test_a_forked_caller_has_its_own_connections(serve, sandbox):
+def test_a_forked_caller_has_its_own_connections(shared, sandbox):
     script = """
 import multiprocessing, gsyncinvoke
 from kit import sync
@@ -245,8 +248,8 @@ with gsyncinvoke.serving("kit"):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_process_forked_by_a_driver_never_answers(serve):
-    sync = serve(workers=1)
+def test_a_process_forked_by_a_driver_never_answers(shared):
+    sync = shared(workers=1, kill_after=1000)
     assert (
         sync.invoke().apply(lambda _: os.waitpid(pid, 0)[1] if (pid := os.fork()) else "child") == 0
     )

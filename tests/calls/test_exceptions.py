@@ -25,13 +25,13 @@ from gsyncinvoke import (
     RemoteError,
     SerializationError,
 )
-from gsyncinvoke._protocol import remote_errors
+from gsyncinvoke._protocol import codec, remote_errors
 
 
 @pytest.fixture
-def catch(serve):
+def catch(shared):
     """Runs a function in a worker, and returns what that raises here."""
-    sync = serve(workers=1, max_message_size=10**6)
+    sync = shared(workers=1, max_message_size=10**6)
 
     def run(function):
         try:
@@ -221,9 +221,9 @@ def test_a_chain_of_large_exceptions_keeps_within_the_limit(limit, count):
     for number in range(count):
         error, cause = ValueError(number, "x" * (900_000 if count < 100 else 900)), error
         error.__cause__ = cause
-    pieces, size = remote_errors.encode(error, limit, may_have_run=True)
-    arrived = remote_errors.decode(pickle.loads(pieces[0]))
-    assert size <= limit
+    data, _ = codec.pack(remote_errors.encode(error, limit, may_have_run=True))
+    arrived = remote_errors.decode(pickle.loads(data))
+    assert len(data) <= limit
     assert (type(arrived), arrived.args[0]) == (ValueError, count - 1)
     if limit == 10**6:
         assert arrived.args == error.args
@@ -238,12 +238,13 @@ def test_a_chain_of_large_exceptions_keeps_within_the_limit(limit, count):
         ((bytearray, (2**60,)), "out of memory"),
     ],
 )
-def test_what_cannot_be_rebuilt_is_an_error(serve, rebuild, words):
+def test_what_cannot_be_rebuilt_is_an_error(shared, rebuild, words):
     class Fragile:
         def __reduce__(self):
             return rebuild
 
-    sync = serve(workers=1)
+    sync = shared(workers=1, kill_after=1000)
+    pid = sync.worker_info()[0].pid
     with pytest.raises(
         SerializationError, match=f"An argument of the call to 'echo'.*{words}"
     ) as sent:
@@ -251,7 +252,7 @@ def test_what_cannot_be_rebuilt_is_an_error(serve, rebuild, words):
     with pytest.raises(SerializationError, match=f"The result of 'apply'.*{words}") as returned:
         sync.invoke().apply(lambda _: Fragile())
     assert (sent.value.may_have_run, returned.value.may_have_run) == (False, True)
-    assert sync.worker_info()[0].restarts == 0
+    assert sync.invoke().identity()["pid"] == pid
 
 
 def test_may_have_run_speaks_of_the_callers_own_call(serve, wide_margin):

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import tracemalloc
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -15,29 +15,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gsyncinvoke import MessageTooLarge
-from gsyncinvoke._caller.slot_picker import SlotPicker
+from gsyncinvoke._caller.sender import pick_slots
 from gsyncinvoke._os.control_socket import Inbox
 from gsyncinvoke._os.supervised import Backoff
 from gsyncinvoke._protocol import codec, frames
-from gsyncinvoke._protocol.channel import Channel
+from gsyncinvoke._protocol.frames import REQUESTS, Channel
 from gsyncinvoke._supervisor.pool import first_call_limit
 
 times = st.floats(allow_nan=False)
-FIELDS = ("kind", "entry", "ticket", "deadline", "arrival", "action")
+# All the fields that follow the size.
 headers = st.tuples(
     st.integers(1, 5),
-    st.integers(0, 1023),
     st.integers(0, 2**62),
+    st.integers(0, 1023),
     times,
     times,
-    st.text(max_size=200).map(frames.action_name),
+    st.binary(max_size=128),
 )
-near_the_limit = st.integers(frames.INLINE_LIMIT - 50, frames.INLINE_LIMIT + 50).map(bytes)
+near_the_limit = st.integers(codec.INLINE_LIMIT - 50, codec.INLINE_LIMIT + 50).map(bytes)
 
 
 def pack(channel, header, value):
-    payload = codec.encode_result(value, 2**21, "test")
-    return frames.request_header(*header[:-1], payload[1], header[-1]) + channel.stage(payload)
+    body, size = channel.stage(codec.encode(value, 2**21, "test"))
+    return frames.request_header(size, *header) + body
+
+
+def channel_pair(directory):
+    return [Channel(end, directory, REQUESTS) for end in socket.socketpair()]
 
 
 def cut(data, points):
@@ -47,8 +51,7 @@ def cut(data, points):
 
 @pytest.fixture(scope="module")
 def channels():
-    ends = socket.socketpair()
-    yield (pair := [Channel(end, tempfile.gettempdir()) for end in ends])
+    yield (pair := channel_pair(tempfile.gettempdir()))
     for channel in pair:
         channel.close()
 
@@ -58,8 +61,7 @@ def channels():
 def test_a_message_arrives_as_it_was_sent(channels, header, value, backwards):
     sender, receiver = channels[::-1] if backwards else channels
     sender.send(pack(sender, header, value))
-    frame = receiver.receive()
-    assert (tuple(getattr(frame, name) for name in FIELDS), receiver.load(frame)) == (header, value)
+    assert (receiver.receive()[2:], receiver.load()) == (header, value)
 
 
 @given(headers, st.binary(), st.lists(st.integers(0), max_size=5))
@@ -70,15 +72,16 @@ def test_a_frame_is_whole_only_with_its_last_piece(channels, header, value, poin
         sender.sock.send(piece)
         results.append(receiver.receive())
     assert not any(results[:-1])
-    assert pickle.loads(results[-1].body) == value
+    assert (results[-1][2:], receiver.load()) == (header, value)
 
 
 @given(headers, st.binary(min_size=1))
 def test_garbage_before_or_after_a_frame_is_refused(channels, header, junk):
     frame = pack(channels[0], header, None)
     for data in (b"!" + junk + frame, frame + junk):
+        channels[0].sock.send(data)
         with pytest.raises(frames.BadFrame):
-            frames.parse(data)
+            channels[1].receive()
 
 
 sizes = st.sampled_from([0, 1, 2, 3, 4, 5, 9, 2**16 - 9, 2**16 - 1, 2**16, 2**16 + 1])
@@ -89,11 +92,11 @@ parts = st.none() | look_alikes | look_alikes.map(bytearray) | sizes.map(lambda 
 
 @given(st.lists(parts, max_size=5))
 def test_the_limit_refuses_exactly_what_is_over_it(value):
-    pieces, size = codec.encode_result(value, 2**30, "test")
-    assert (pickle.loads(b"".join(pieces)), sum(map(len, pieces))) == (value, size)
-    assert codec.encode_result(value, size, "test")[1] == size
+    data, _ = codec.pack(codec.encode(value, 2**30, "test"))
+    assert pickle.loads(data) == value
+    assert codec.pack(codec.encode(value, len(data), "test"))[0] == data
     with pytest.raises(MessageTooLarge):
-        codec.encode_result(value, size - 1, "test")
+        codec.encode(value, len(data) - 1, "test")
 
 
 @pytest.mark.parametrize(
@@ -112,9 +115,9 @@ def test_refusing_stops_at_the_limit(make):
     tracemalloc.start()
     try:
         with pytest.raises(MessageTooLarge):
-            codec.encode_call(("echo", None, (), {"value": value}, ()), 2**20)
+            codec.encode(("echo", None, (), {"value": value}, ()), 2**20, "echo", [{0: value}])
         with pytest.raises(MessageTooLarge):
-            codec.encode_result(value, 2**20, "echo")
+            codec.encode(value, 2**20, "echo")
         assert tracemalloc.get_traced_memory()[1] < 2**23
     finally:
         tracemalloc.stop()
@@ -122,9 +125,10 @@ def test_refusing_stops_at_the_limit(make):
 
 def test_the_portable_shared_buffer(sandbox, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    sender, receiver = (Channel(end, str(sandbox.temp)) for end in socket.socketpair())
+    sender, receiver = channel_pair(str(sandbox.temp))
     sender.send(pack(sender, (frames.CALL, 0, 0, 0, 0, b""), bytes(2**20)))
-    assert receiver.load(receiver.receive()) == bytes(2**20)
+    assert receiver.receive()
+    assert receiver.load() == bytes(2**20)
     assert list(sandbox.temp.iterdir()) == []
     sender.close()
     receiver.close()
@@ -152,8 +156,7 @@ def test_first_workers_leave_at_even_intervals():
 
 @pytest.mark.parametrize("size", [1, 8, 9, 256])
 def test_every_slot_gets_its_share_of_the_calls(size):
-    picker = SlotPicker()
-    picker._random = random.Random(1).random
-    counts = Counter(picker.pick(size) for _ in range(size * 1000))
+    picks = chain.from_iterable(pick_slots(SimpleNamespace(size=[size]), random.Random(1)))
+    counts = Counter(islice(picks, size * 1000))
     assert set(counts) == set(range(size))
     assert 500 < min(counts.values()) <= max(counts.values()) < 1500

@@ -7,8 +7,8 @@ from gsyncinvoke import ActionNotFound, InvokeError, InvokeTimeout, Status, Work
 
 
 @pytest.fixture
-def sync(serve_or_inline):
-    return serve_or_inline("hooked")
+def sync(shared_or_inline):
+    return shared_or_inline("hooked")
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from gsyncinvoke.testing import inline
 
 
 @pytest.fixture
-def app(serve_or_inline):
-    serve_or_inline("carrying")
+def app(shared_or_inline):
+    shared_or_inline("carrying")
     return sys.modules["carrying"]
 
 
@@ -52,18 +52,18 @@ def test_an_integration_surrounds_the_hooks_and_cannot_hide_an_error(app, sandbo
     assert lines(sandbox.path / "calls") == []
 
 
-def test_an_integration_sees_a_timeout(serve, sandbox):
+def test_an_integration_sees_a_timeout(shared, sandbox):
     with pytest.raises(InvokeTimeout):
-        serve("carrying").invoke().time_out()
+        shared("carrying").invoke().time_out()
     assert lines(sandbox.path / "around")[-2:] == ["InvokeTimeout", "exit None"]
 
 
-def test_a_nested_call_gets_the_sooner_deadline_and_the_variables(serve):
+def test_a_nested_call_gets_the_sooner_deadline_and_the_variables(shared):
     def calls():
         sys.modules["carrying"].request_id.set("a1")
         return [sync.invoke(outer).ask_the_other_pool(inner) for outer, inner in budgets]
 
-    sync, budgets = serve("carrying"), [(100, 1000), (1000, 100)]
+    sync, budgets = shared("carrying"), [(100, 1000), (1000, 100)]
     for remaining, request_id in contextvars.copy_context().run(calls):
         assert (10 < remaining < 100, request_id) == (True, "a1")
 

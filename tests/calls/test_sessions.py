@@ -103,8 +103,8 @@ def test_on_request_can_refuse_a_session(sync, sandbox, hooks):
     assert hooks()[-1] == "after_request <session>"
 
 
-def test_a_session_has_its_worker_to_itself(serve, sandbox, gate, background):
-    sync = serve("bank")
+def test_a_session_has_its_worker_to_itself(shared, sandbox, gate, background):
+    sync = shared("bank")
     with sync.session(60) as db:
         db.add(-10)
         other = background(sync.invoke(60).entries)
@@ -155,12 +155,12 @@ def test_the_timeout_covers_the_time_between_calls(serve, hooks):
     assert sync.invoke().entries() == []
 
 
-def test_a_session_whose_caller_dies_is_ended_at_once(serve, sandbox, gate):
-    sync = serve(workers=1)
+def test_a_session_whose_caller_dies_is_ended_at_once(shared, caller, gate):
+    sync = shared(workers=1, kill_after=1000)
     before = sync.invoke().identity()
-    caller = sandbox.caller("hold_a_session")
+    other = caller("hold_a_session")
     gate.wait_for()
-    caller.signal(signal.SIGKILL)
+    other.signal(signal.SIGKILL)
     after = sync.invoke(60).identity()
     assert (after["pid"], after["driver"] == before["driver"]) == (before["pid"], False)
 

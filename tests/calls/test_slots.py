@@ -12,9 +12,10 @@ import pytest
 from greenlet import getcurrent, greenlet
 
 from gsyncinvoke._caller.call import ANSWERED, DISCONNECTED, SENT, UNSENT, Call
+from gsyncinvoke._core.settings import Settings
 from gsyncinvoke._protocol import slots
 from gsyncinvoke._protocol.codec import NOTHING
-from gsyncinvoke._protocol.frames import STALE, VALUE, Frame
+from gsyncinvoke._protocol.frames import STALE, VALUE
 from gsyncinvoke._protocol.table import State, Table
 
 WORKERS = 2
@@ -68,7 +69,8 @@ class Connection:
 
     def answer(self, kind):
         give_way()
-        self.reply = Frame(kind, 0, 0, self.ticket, 0, 0, 0, 0, b"", self.name)
+        # The call's name stands in the place of the magic.
+        self.reply = (self.name, 0, kind, self.ticket, 0, 0)
 
 
 class World:
@@ -84,13 +86,13 @@ class World:
 
     def caller(self, names):
         for name in names:
-            call = Call("pool", name, NOTHING, 0.0, 1.0)
+            call = Call(Settings("pool"), name, True, NOTHING, None, 0.0, 1.0)
             while call.stage is UNSENT:
                 if claim := slots.claim_any(self.table, self.random.randrange(WORKERS)):
                     self.send(call, *claim)
             self.events[call.stage.name] += 1
             if call.stage is ANSWERED:
-                assert (call.reply.body, self.runs[name]) == (name, 1)
+                assert (call.reply[0], self.runs[name]) == (name, 1)
 
     def send(self, call, slot, ticket):
         table, connection = self.table, Connection(call.action, ticket)
@@ -110,7 +112,7 @@ class World:
         while call.stage is SENT:
             give_way()
             if connection.reply:
-                self.events["stale"] += connection.reply.kind == STALE
+                self.events["stale"] += connection.reply[2] == STALE
                 call.received(connection.reply)
             elif connection.is_reset:
                 call.disconnected(0.0, table.started[slot])
@@ -128,7 +130,7 @@ class World:
             if not inbox:
                 if self.random.random() < 0.05 and slots.is_idle_and_due(self.table, slot, 1.0):
                     cells.free()
-            elif cells.is_current((connection := inbox.pop(0)).ticket):
+            elif (connection := inbox.pop(0)).ticket == self.table.ticket[slot]:
                 cells.begin(connection.ticket, 0.0, 1.0)
                 self.runs[connection.name] += 1
                 cells.free()

@@ -46,14 +46,14 @@ def test_a_call_that_ignores_its_cancel_is_interrupted(serve, sandbox, capfd):
     assert "A callback of on_cancel raised" in capfd.readouterr().err
 
 
-def test_no_call_begins_while_a_callback_runs(serve, sandbox, gate, background):
+def test_no_call_begins_while_a_callback_runs(shared, sandbox, gate, background):
     def slow_cancel(driver):
         driver.request.on_cancel(lambda: tools.wait_at("gate"))
         tools.expire()
         while not tools.exists("gate.reached"):
             time.sleep(0.005)
 
-    sync = serve(workers=1, kill_after=1000)
+    sync = shared(workers=1, kill_after=1000)
     first = background(sync.invoke(1000).apply, slow_cancel)
     gate.wait_for()
     second = background(sync.invoke(1000).record, "second")
@@ -63,7 +63,7 @@ def test_no_call_begins_while_a_callback_runs(serve, sandbox, gate, background):
     assert (type(first.exception()), second.result()) == (InvokeTimeout, "second")
 
 
-def test_a_callback_belongs_to_its_own_call(serve, sandbox):
+def test_a_callback_belongs_to_its_own_call(shared, sandbox):
     def register(driver):
         driver.old_request = driver.request
         driver.request.on_cancel(lambda: tools.note("cancelled", "old"))
@@ -73,7 +73,7 @@ def test_a_callback_belongs_to_its_own_call(serve, sandbox):
         driver.request.on_cancel(lambda: tools.note("cancelled", "own"))
         tools.time_out()
 
-    sync = serve(workers=1, kill_after=1000)
+    sync = shared(workers=1, kill_after=1000)
     sync.invoke().apply(register)
     with pytest.raises(InvokeTimeout), sync.session(1000) as session:
         session.apply(register)
@@ -84,12 +84,12 @@ def test_a_callback_belongs_to_its_own_call(serve, sandbox):
 
 
 @pytest.mark.parametrize("cancels", [True, False])
-def test_the_call_of_a_caller_that_has_died(serve, sandbox, gate, cancels):
+def test_the_call_of_a_caller_that_has_died(serve, caller, sandbox, gate, cancels):
     sync = serve(workers=1, cancel_abandoned=cancels, kill_after=1000)
-    caller = sandbox.caller("hold")
+    other = caller("hold")
     gate.wait_for()
-    caller.signal(signal.SIGKILL)
-    caller.wait()
+    other.signal(signal.SIGKILL)
+    other.wait()
     if not cancels:
         gate.open()
     assert sync.invoke(60).echo(1) == 1

@@ -6,8 +6,8 @@ from tools import BRIEF
 from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
 
 
-def test_items_are_made_only_when_asked_for(serve, sandbox):
-    sync = serve(workers=1)
+def test_items_are_made_only_when_asked_for(shared, sandbox):
+    sync = shared(workers=1, kill_after=1000)
     stream = sync.invoke().count(5)
     assert (next(stream), next(stream)) == (0, 1)
     assert lines(sandbox.path / "made") == ["0", "1"]
@@ -17,18 +17,18 @@ def test_items_are_made_only_when_asked_for(serve, sandbox):
     assert list(sync.invoke().count(0)) == []
 
 
-def test_a_function_streams_large_items(serve):
+def test_a_function_streams_large_items(shared):
     def chunks():
         for number in range(20):
             yield bytes([number]) * 2**20
 
-    assert list(serve().offload(chunks)()) == list(chunks())
+    assert list(shared().offload(chunks)()) == list(chunks())
 
 
 @pytest.mark.parametrize("taken", [0, 2])
 @pytest.mark.parametrize("is_closed", [True, False])
-def test_closing_or_dropping_frees_the_worker(serve, sandbox, taken, is_closed):
-    sync = serve(workers=1)
+def test_closing_or_dropping_frees_the_worker(shared, sandbox, taken, is_closed):
+    sync = shared(workers=1, kill_after=1000)
     stream = sync.invoke(1000).count(1000)
     assert [next(stream) for _ in range(taken)] == list(range(taken))
     if is_closed:
@@ -58,8 +58,8 @@ def test_a_failure_is_raised_from_the_iterator(serve, ending, error):
     assert sync.invoke().echo(1) == 1
 
 
-def test_the_budget_covers_a_slow_reader(serve, sandbox):
-    sync = serve(workers=1, kill_after=1000)
+def test_the_budget_covers_a_slow_reader(shared, sandbox):
+    sync = shared(workers=1, kill_after=1000)
     stream = sync.invoke(BRIEF).count(10)
     assert next(stream) == 0
     assert sync.invoke().echo(1) == 1

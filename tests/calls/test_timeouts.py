@@ -15,12 +15,21 @@ from tools import BRIEF
 from gsyncinvoke import InvokeTimeout, Status, WorkerLost
 
 
-def test_a_timeout_shows_where_the_call_was(serve, wide_margin):
-    with pytest.raises(InvokeTimeout) as caught:
-        serve(kill_after=1000).invoke(BRIEF).sleep(1000)
-    assert isinstance(caught.value, TimeoutError)
-    assert caught.value.status is Status.TIMEOUT
-    assert "sleep" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+def sleep_past_a_real_budget(sync):
+    """With the shortest budget in which this machine begins the call."""
+    for budget in (0.1, 0.5, BRIEF):
+        with pytest.raises(InvokeTimeout) as caught:
+            sync.invoke(budget).sleep(1000)
+        if caught.value.may_have_run:
+            return caught.value
+    raise AssertionError("the call never began")
+
+
+def test_a_timeout_shows_where_the_call_was(shared, wide_margin):
+    error = sleep_past_a_real_budget(shared(workers=1, kill_after=1000))
+    assert isinstance(error, TimeoutError)
+    assert error.status is Status.TIMEOUT
+    assert "sleep" in [frame.name for frame in traceback.extract_tb(error.__traceback__)]
 
 
 @pytest.mark.parametrize(
@@ -38,15 +47,17 @@ def test_after_timeout(serve, sandbox, mode, same_process, same_driver):
     assert lines(sandbox.path / "stops") == ([] if same_driver else [before["driver"]])
 
 
-def test_a_late_reply_reaches_nobody(serve, gate, sandbox):
+def test_a_late_reply_reaches_nobody(serve, gate, impatient):
     def late(_):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        tools.expire()
         tools.wait_at("gate")
         return "late"
 
     sync = serve(workers=1, kill_after=100, after_timeout="keep")
+    impatient()
     with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).apply(late)
+        sync.invoke().apply(late)
     assert sync.worker_info()[0].state == "busy"
     gate.open()
     assert [sync.invoke().echo(token) for token in range(100)] == list(range(100))
@@ -113,29 +124,28 @@ def test_the_deadline_holds_whatever_the_method_does(serve, method, is_killed):
     assert sync.worker_info()[0].timeouts == 2
 
 
-def test_a_call_cannot_disarm_the_next_ones_alarm(serve):
+def test_a_call_cannot_disarm_the_next_ones_alarm(shared, wide_margin):
     def disarm(_):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
 
-    sync = serve(workers=1, kill_after=1000)
+    sync = shared(workers=1, kill_after=1000)
     sync.invoke().apply(disarm)
-    with pytest.raises(InvokeTimeout):
-        sync.invoke(BRIEF).sleep(1000)
+    sleep_past_a_real_budget(sync)
     assert sync.invoke().echo(1) == 1
 
 
-def test_a_swallowed_alarm_is_still_a_timeout(serve):
+def test_a_swallowed_alarm_is_still_a_timeout(shared):
     def swallow(_):
         with contextlib.suppress(BaseException):
             tools.time_out()
         return "fine"
 
     with pytest.raises(InvokeTimeout):
-        serve(kill_after=1000).invoke().apply(swallow)
+        shared(workers=1, kill_after=1000).invoke().apply(swallow)
 
 
-def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, background):
+def test_the_next_call_does_not_read_an_interrupted_answer(shared, sandbox, background):
     address = str(sandbox.path / "vendor")
 
     def ask(question):
@@ -150,7 +160,7 @@ def test_the_next_call_does_not_read_an_interrupted_answer(serve, sandbox, backg
 
         return method
 
-    sync = serve(workers=1, kill_after=1000)
+    sync = shared(workers=1, kill_after=1000)
     with socket.create_server(address, family=socket.AF_UNIX) as vendor:
         with pytest.raises(InvokeTimeout):
             sync.invoke().apply(ask(b"first"))
@@ -194,9 +204,10 @@ def test_a_reset_spares_what_an_earlier_call_started(serve, prelude, delay):
     assert is_alive(helper)
 
 
-def test_a_stuck_worker_delays_no_other_call(serve, background):
+def test_a_stuck_worker_delays_no_other_call(serve, background, impatient):
     sync = serve(kill_after=1000)
-    stuck = background(sync.invoke(BRIEF).hang)
+    impatient()
+    stuck = background(sync.invoke().hang, "gate")
     assert isinstance(stuck.exception(), InvokeTimeout)
     assert [sync.invoke().echo(n) for n in range(50)] == list(range(50))
     (busy,) = wait_until(lambda: [each for each in sync.worker_info() if each.state == "busy"])

@@ -1,8 +1,10 @@
 """One driver, and a call's way through its integrations and hooks. Knows no sockets or tables."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Generator
 from contextvars import Context
+from functools import partialmethod, singledispatchmethod
 from time import monotonic
 from types import CoroutineType, GeneratorType, TracebackType
 from typing import Any
@@ -11,18 +13,22 @@ from .._core import discovery, integration
 from .._core.batching import batched_methods
 from .._core.deadline import Deadline
 from .._core.driver import Driver, Request, RunningCall, Worker, close_request, current_call
-from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status
-from .._core.message import SESSION, Message
+from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status, quote
 from .._core.text import describe_error
-from .._protocol.frames import ABORT, CALL, FAILURE, ITEM, NEXT, STREAM, VALUE
-from . import methods
+from .._protocol.codec import SESSION, Message
+from .._protocol.frames import ABORT, CALL, FAILURE, ITEM, NEXT, STREAM, VALUE, Reply
 from .alarm import DeadlineReached
 
-# The kind of frame to answer with, and its value. That of FAILURE is the exception.
-Reply = tuple[int, Any]
+_HOOKS = frozenset(name for name in vars(Driver) if not name.startswith("_")) | {"request"}
 
 
-class CallRunner:
+def is_method(member: object) -> bool:
+    return (callable(member) and hasattr(type(member), "__get__")) or isinstance(
+        member, (classmethod, partialmethod, singledispatchmethod)
+    )
+
+
+class HostedDriver:
     """Runs calls on one driver, in steps.
 
     `start` is a call's first step. A stream or a session then leaves `is_pinned` true, and takes
@@ -35,7 +41,7 @@ class CallRunner:
         worker: Worker,
         deadline: Deadline,
         context: Context,
-        is_method: Callable[[object], bool] = methods.is_method,
+        is_method: Callable[[object], bool] = is_method,
     ) -> None:
         """The driver lives in `context`, so that what it sets there ends with it."""
         self.is_pinned = False
@@ -54,9 +60,7 @@ class CallRunner:
         self._streams: dict[int, Generator[Any, None, Any]] = {}
         self._streams_opened = 0
         self._surroundings: integration.Surroundings | None = None
-        self.driver: Driver = context.run(
-            self._run_hook, methods.build_driver, definition.factory, worker
-        )
+        self.driver: Driver = context.run(self._run_hook, _build_driver, definition.factory, worker)
         self.batching = batched_methods(type(self.driver))
         self._driver_context = self._call_context = context
         if self._integrations:
@@ -71,25 +75,34 @@ class CallRunner:
 
     def start(self, message: Message, waited: float) -> Reply:
         action, target, args, kwargs, carried = message
-        self.has_started = self.has_recovered = self.is_session = False
-        self._request = self.driver.request = Request(action, args, kwargs, self._deadline)
+        self.has_started = self.has_recovered = False
+        request = Request(action, args, kwargs, self._deadline)
         if self._integrations:
             self._call_context = self._template.copy()
             try:
-                self._call_context.run(self._surround, carried, waited)
+                self._call_context.run(self._surround, request, carried, waited)
             except Exception as error:
+                close_request(request)
+                self._call_context = self._driver_context
                 with contextlib.suppress(DeadlineReached):
-                    self._leave(error)
+                    self._deadline.check()
                 return FAILURE, error
+        self._request = self.driver.request = request
+        self._action = action
         return self._call_context.run(self._step, self._begin, target)
 
     def resume(self, kind: int, value: Any) -> Reply:
         """`kind` is that of the caller's frame."""
-        if kind == NEXT:
-            return self._call_context.run(self._step, self._next_item, value)
-        if kind == CALL and self.is_session:
-            return self._call_context.run(self._step, self._call_in_session, value)
-        return self._call_context.run(self._step, self._end, kind == ABORT)
+        self.is_pinned, self._action = self.is_session, self._request.action
+        try:
+            if kind == NEXT:
+                return self._call_context.run(self._step, self._next_item, value)
+            if kind == CALL and self.is_session:
+                return self._call_context.run(self._step, self._call_in_session, value)
+            return self._call_context.run(self._step, self._end, kind == ABORT)
+        finally:
+            if self.is_pinned:
+                self.driver.request = self._request
 
     def carried_by_batch(self, carried: list[tuple[Any, ...]]) -> tuple[Any, ...]:
         return integration.combine(self._integrations, carried)
@@ -97,8 +110,8 @@ class CallRunner:
     def note_error(self, error: object) -> None:
         self.needs_rebuild |= isinstance(error, self._reset_on)
 
-    def _surround(self, carried: tuple[Any, ...], waited: float) -> None:
-        current_call.set(RunningCall(self._name, self._request, waited))
+    def _surround(self, request: Request, carried: tuple[Any, ...], waited: float) -> None:
+        current_call.set(RunningCall(self._name, request, waited))
         if carried and len(carried) != len(self._integrations):
             raise ConfigError(
                 f"The caller and the workers of pool {self._name!r} have different integrations. "
@@ -109,10 +122,14 @@ class CallRunner:
         self._surroundings = surroundings
 
     def _step(self, work: Callable[[Any], Reply], argument: Any) -> Reply:
+        """Run `work` under the alarm, and then the closing hooks if it has ended the call."""
         # An error kept in a local would keep this frame, and so the arguments, in a cycle.
         try:
             try:
-                reply = self._guard(work, argument)
+                try:
+                    reply: Reply = self._deadline.run(work, argument)
+                except (DeadlineReached, Exception) as error:
+                    reply = self._answer_failure(error, is_item=work == self._next_item)
             except BaseException as error:
                 self.is_pinned = self.is_session and isinstance(error, Exception)
                 if not self.is_pinned:
@@ -128,37 +145,29 @@ class CallRunner:
         except BaseException as error:
             self.note_error(error)
             return FAILURE, error
-        finally:
-            if self.is_pinned:
-                self.driver.request = self._request
 
-    def _guard(self, work: Callable[[Any], Reply], argument: Any) -> Reply:
-        """Run `work` under the alarm, and let on_exception answer in its place."""
-        self.is_pinned = self.is_session
-        self._action = self._request.action
-        try:
-            return self._deadline.run(work, argument)  # type: ignore[no-any-return]
-        except DeadlineReached as reached:
+    def _answer_failure(self, error: DeadlineReached | Exception, *, is_item: bool) -> Reply:
+        """Raises, unless on_exception answers in the method's place."""
+        if isinstance(error, DeadlineReached):
             was_session, self.is_pinned, self.is_session = self.is_session, False, False
             self._close_streams()
             if was_session:
-                raise self._abort(timed_out(self._action, reached.__traceback__)) from None
-            value = self._recover(timed_out(self._action, reached.__traceback__), None)
-        except _Aborted as aborted:
-            raise self._abort(InvokeError(*aborted.args)) from None
-        except Exception as error:
+                raise self._abort(timed_out(self._action, error.__traceback__)) from None
+            value = self._recover(timed_out(self._action, error.__traceback__), None)
+        elif isinstance(error, _Aborted):
+            raise self._abort(InvokeError(*error.args)) from None
+        else:
             self.note_error(error)
             if isinstance(error, InvokeError):
                 value = self._recover(error, None)
             else:
                 value = self._recover(_wrap(error), error)
         self.has_recovered = True
-        is_last_item = work == self._next_item and value is not None
-        return (ITEM if is_last_item else VALUE), value
+        return (ITEM if is_item and value is not None else VALUE), value
 
     def _begin(self, target: Any) -> Reply:
         self.driver.on_request()
-        if self._request.action == SESSION and target is None:
+        if self._action == SESSION and target is None:
             self.is_pinned = self.is_session = True
             return VALUE, None
         return self._call(self._request, target)
@@ -174,10 +183,11 @@ class CallRunner:
 
     def _call(self, request: Request, target: Any) -> Reply:
         driver, action = self.driver, request.action
-        if isinstance(target, str):
+        if target is None:
+            if action in self._methods or self._admit(action):
+                target = getattr(driver, action)
+        elif isinstance(target, str):
             target = discovery.resolve(target)
-        elif target is None and (action in self._methods or self._admit(action)):
-            target = getattr(driver, action)
         if target is None:
             self.has_started = type(driver).action_not_found is not Driver.action_not_found
             value = driver.action_not_found()
@@ -195,7 +205,7 @@ class CallRunner:
         return VALUE, value
 
     def _admit(self, action: str) -> bool:
-        if self._is_method(methods.public_member(type(self.driver), action)):
+        if self._is_method(_public_member(type(self.driver), action)):
             self._methods.add(action)
         return action in self._methods
 
@@ -234,33 +244,35 @@ class CallRunner:
 
     def _finish(self, error: BaseException | None) -> None:
         """The alarm never interrupts after_request: a driver could not serve on after that."""
-        self.needs_rebuild |= self.is_session
-        self.is_pinned = self.is_session = False
+        driver = self.driver
+        if self.is_session:
+            self.needs_rebuild, self.is_session = True, False
         try:
             try:
                 if self._streams:
                     self._close_streams()
             finally:
-                self.driver.request = self._request
-                self.driver.after_request()
+                driver.request = self._request
+                driver.after_request()
         except BaseException as raised:
-            self._leave(raised)
+            self._leave_integrations(raised)
             raise
-        self._leave(error)
-
-    def _leave(self, error: BaseException | None) -> None:
-        try:
-            if (surroundings := self._surroundings) is not None:
-                self._surroundings = None
-                surroundings.leave(error)
+        else:
+            if self._surroundings is not None:
+                self._leave_integrations(error)
         finally:
             # The arguments may be large, and the worker may now idle for hours.
             close_request(self._request)
-            self.driver.__dict__.pop("request", None)
+            driver.__dict__.pop("request", None)
             del self._request
-            self._call_context = self._driver_context
-        if monotonic() >= self._deadline.at and not self._deadline.timed_out:
-            self._deadline.check()
+            if monotonic() >= self._deadline.at and not self._deadline.timed_out:
+                self._deadline.check()
+
+    def _leave_integrations(self, error: BaseException | None) -> None:
+        surroundings, self._surroundings = self._surroundings, None
+        self._call_context = self._driver_context
+        if surroundings is not None:
+            surroundings.leave(error)
 
     def _close_streams(self) -> None:
         while self._streams:
@@ -269,6 +281,31 @@ class CallRunner:
 
 class _Aborted(Exception):
     """A session ends without the caller's consent."""
+
+
+def _build_driver(factory: Callable[[], Any], worker: Worker) -> Driver:
+    driver = factory()
+    if not isinstance(driver, Driver):
+        raise ConfigError(
+            f"{quote(factory)} returned a {type(driver).__name__}. "
+            "Make it return an instance of a subclass of gsyncinvoke.Driver."
+        )
+    if hasattr(type(driver), "request"):
+        raise ConfigError(
+            f"{type(driver).__name__}.request would hide the current call, which is "
+            "self.request. Give it another name."
+        )
+    driver.on_worker_start(worker)
+    return driver
+
+
+def _public_member(kind: type, action: str) -> object:
+    """Looked up without running it, since it may be a property."""
+    if action.startswith("_") or action in _HOOKS:
+        return None
+    # Not a name of the metaclass, such as `mro`.
+    is_own = any(action in vars(base) for base in kind.__mro__)
+    return inspect.getattr_static(kind, action) if is_own else None
 
 
 def _without(context: Context, variables: set[Any]) -> Context:

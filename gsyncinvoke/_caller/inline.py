@@ -1,38 +1,38 @@
-"""Calls that run in the caller's own process, for tests."""
+"""Calls that run in the caller's own process: in a test, or as a pool's fallback."""
 
-import asyncio
 import contextlib
 import math
 import os
-import pickle
+import sys
+import warnings
+import weakref
 from collections.abc import Iterator
 from contextvars import Context, ContextVar
 from dataclasses import replace
 from typing import Any
 
-from ._caller.batch_member import read_outcome
-from ._caller.call import ANSWERED, HELD, Call
-from ._caller.invoker import calls_own_pool
-from ._caller.transport import Reply
-from ._caller.waiters import Steps
-from ._core import integration
-from ._core.batching import batched_methods
-from ._core.deadline import Deadline
-from ._core.discovery import PoolDefinition, resolve
-from ._core.driver import Driver, Worker
-from ._core.worker_info import WorkerInfo
-from ._protocol import codec, remote_errors
-from ._protocol.codec import Payload
-from ._protocol.frames import ABORT, FAILURE, VALUE
-from ._worker import methods
-from ._worker.batches import BatchRun
-from ._worker.call_runner import CallRunner
+from .._core import integration
+from .._core.batching import batched_methods
+from .._core.deadline import Deadline
+from .._core.discovery import PoolDefinition, resolve
+from .._core.driver import Driver, Worker
+from .._core.errors import calls_own_pool
+from .._core.worker_info import WorkerInfo
+from .._os import native
+from .._protocol import codec, remote_errors
+from .._protocol.codec import Payload
+from .._protocol.frames import ABORT, FAILURE, VALUE, Reply
+from .._worker.batches import BatchRun
+from .._worker.hosted_driver import HostedDriver, is_method
+from .batches import read_answer
+from .call import ANSWERED, HELD, Call
+from .waiters import Steps
 
 # The pools whose drivers the running code is inside.
 _inside: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
 
 
-class _Worker:
+class _StandIn:
     """A driver that stands in for a worker process."""
 
     def __init__(
@@ -49,7 +49,7 @@ class _Worker:
         context = Context()
         context.run(_inside.set, self._inside)
         integration.prepare(self._arguments[0].integrations, inline=True)
-        self.runner = CallRunner(*self._arguments, context, _is_method_or_mock)
+        self.hosted = HostedDriver(*self._arguments, context, _is_method_or_mock)
 
 
 class Inline:
@@ -60,11 +60,12 @@ class Inline:
         self._definition = definition
         self._limit = definition.settings.max_message_size
         self._driver = driver
-        self._workers: list[_Worker] = []
-        self._held: dict[Call, _Worker] = {}
+        self._workers: list[_StandIn] = []
+        self._is_retired = False
+        self._held: dict[Call, _StandIn] = {}
         self._add_worker()
 
-    def perform(self, call: Call, max_waiting: int | None) -> Steps[Reply]:
+    def perform(self, call: Call) -> Steps[Reply]:
         yield from ()
         message = self._load(call.payload, call.action, is_result=False)
         if self in _inside.get():
@@ -80,31 +81,31 @@ class Inline:
         worker.deadline.set(call.deadline)
         call.deadline = math.inf
         self._held[call] = worker
-        if call.size_limit and call.action in batched_methods(type(worker.runner.driver)):
+        if call.is_method and call.action in batched_methods(type(worker.hosted.driver)):
             batch = BatchRun(call.action, self._limit)
-            batch.load([b"".join(call.payload[0])])
-            (outcome,) = self._run(call, batch.run, worker.runner, 0.0)
-            return read_outcome(call.action, *outcome)
-        return self._step(call, worker.runner.start, message, 0.0)
+            batch.load([codec.pack(call.payload)])
+            (answer,) = self._run(call, batch.run, worker.hosted, 0.0)
+            return read_answer(call.action, *answer)
+        return self._step(call, worker.hosted.start, message, 0.0)
 
     def perform_everywhere(self, call: Call) -> Steps[list[Reply]]:
         replies = []
         idle: list[int | None] = [n for n, each in enumerate(self._workers) if not each.is_busy]
         for slot in idle or [None]:
             copy = call.copy_for(slot)
-            replies.append((yield from self.perform(copy, None)))
+            replies.append((yield from self.perform(copy)))
             self.abandon(copy)
         return replies
 
     def resume(self, call: Call, kind: int, action: str, payload: Payload) -> Steps[Reply]:
         yield from ()
         call.action = action
-        value = self._load(payload, action, is_result=False) if payload[1] else None
-        return self._step(call, self._held[call].runner.resume, kind, value)
+        value = self._load(payload, action, is_result=False)
+        return self._step(call, self._held[call].hosted.resume, kind, value)
 
     def abandon(self, call: Call) -> None:
         if call in self._held:
-            self._step(call, self._held[call].runner.resume, ABORT, None)
+            self._step(call, self._held[call].hosted.resume, ABORT, None)
         call.close()
 
     def worker_info(self) -> list[WorkerInfo]:
@@ -120,54 +121,84 @@ class Inline:
         for call in list(self._held):
             self.abandon(call)
         while self._workers:
-            self._workers.pop().runner.stop()
+            self._workers.pop().hosted.stop()
 
-    def _add_worker(self) -> _Worker:
+    def retire(self, pid: int) -> None:
+        """Stop each driver when it is idle. A fork must leave its parent's connections alone."""
+        self._is_retired = True
+        for worker in self._workers:
+            if pid == os.getpid() and not worker.is_busy:
+                worker.hosted.stop()
+
+    def _add_worker(self) -> _StandIn:
         definition = self._definition
         if (driver := self._driver) is not None:
             definition = replace(definition, factory=lambda: driver)
-        worker = _Worker(definition, len(self._workers), (*_inside.get(), self))
+        worker = _StandIn(definition, len(self._workers), (*_inside.get(), self))
         self._workers.append(worker)
         return worker
 
     def _run(self, call: Call, step: Any, *args: Any) -> Any:
         worker = self._held[call]
-        runner = worker.runner
+        hosted = worker.hosted
         try:
             with _no_event_loop():
                 return step(*args)
         finally:
-            call.stage = HELD if runner.is_pinned else ANSWERED
-            if not runner.is_pinned:
+            call.stage = HELD if hosted.is_pinned else ANSWERED
+            if not hosted.is_pinned:
                 del self._held[call]
-                if runner.needs_rebuild:
-                    runner.stop()
+                if self._is_retired:
+                    hosted.stop()
+                elif hosted.needs_rebuild:
+                    hosted.stop()
                     worker.build()
                 worker.is_busy = False
 
     def _step(self, call: Call, step: Any, *args: Any) -> Reply:
-        runner = self._held[call].runner
+        hosted = self._held[call].hosted
         kind, value = self._run(call, step, *args)
         if kind != FAILURE:
-            payload = codec.encode_result(value, self._limit, call.action)
+            payload = codec.encode(value, self._limit, call.action)
             return kind, self._load(payload, call.action, is_result=True)
         if not isinstance(value, Exception):
             raise value  # Such as pytest's own, or Ctrl-C at a breakpoint.
-        payload = remote_errors.encode(value, self._limit, may_have_run=runner.has_started)
+        payload = remote_errors.encode(value, self._limit, may_have_run=hosted.has_started)
         return kind, remote_errors.decode(self._load(payload, call.action, is_result=True))
 
     def _load(self, payload: Payload, action: str, *, is_result: bool) -> Any:
+        data, files = codec.pack(payload)
+        if files:
+            # A worker drops a call's files without closing them, and nobody hears of that there.
+            warnings.filterwarnings("ignore", "", ResourceWarning, r"gsyncinvoke\.|tempfile")
         try:
-            return pickle.loads(b"".join(payload[0]))
+            return codec.unpack(data, files)
         except codec.PICKLE_ERRORS as error:
             raise codec.unreadable(action, error, is_result=is_result) from error
+
+
+class _Fallbacks(dict[tuple[int, int], Inline]):
+    """One thread's transports, by process and pool."""
+
+
+_this_thread = native._original("_thread", "_local")()
+
+
+def fallback_for(definition: PoolDefinition) -> Inline:
+    """Each thread has drivers of its own until it ends, as a connection may be tied to a thread."""
+    fallbacks = vars(_this_thread).setdefault("fallbacks", _Fallbacks())
+    if (transport := fallbacks.get(key := (os.getpid(), id(definition)))) is None:
+        transport = fallbacks[key] = Inline(definition, None)
+        weakref.finalize(fallbacks, transport.retire, os.getpid())
+    return transport  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
 def _no_event_loop() -> Iterator[None]:
     """A real worker has no running loop, so a method may start one, or use Django's ORM."""
     with contextlib.ExitStack() as stack:
-        if (loop := asyncio._get_running_loop()) is not None:
+        asyncio = sys.modules.get("asyncio")
+        if asyncio is not None and (loop := asyncio._get_running_loop()) is not None:
             # From Python 3.14, a thread has one current task, whichever loop that belongs to.
             if (task := asyncio.current_task()) is not None:
                 asyncio._leave_task(loop, task)
@@ -178,6 +209,4 @@ def _no_event_loop() -> Iterator[None]:
 
 
 def _is_method_or_mock(member: object) -> bool:
-    return methods.is_method(member) or (
-        callable(member) and type(member).__module__ == "unittest.mock"
-    )
+    return is_method(member) or (callable(member) and type(member).__module__ == "unittest.mock")
