@@ -45,6 +45,7 @@ setup(
             *MODEL_EXAMPLE,
             "alembic",
             "axe-playwright-python",
+            "bcrypt",
             "build",
             "Django",
             "fastapi",

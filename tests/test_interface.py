@@ -70,7 +70,11 @@ def test_the_defaults():
         "idle_timeout": 60.0,
     }
     assert defaults(SyncInvoker.invoke) == {"timeout": 15.0}
-    assert defaults(gsyncinvoke.attach) == {"temp_dir": None, "run_tasks": True}
+    assert defaults(gsyncinvoke.attach) == {
+        "temp_dir": None,
+        "run_tasks": True,
+        "report_blocking": None,
+    }
 
 
 @pytest.mark.parametrize(

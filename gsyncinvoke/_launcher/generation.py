@@ -54,7 +54,7 @@ class Generation:
         self._lifeline = [*os.pipe(), lock]
         self._commands = [*os.pipe()]
         os.set_blocking(self._commands[1], False)
-        self._spec = spec
+        self.spec = spec
         self._env = dict(env or {})
         self._owner = os.getpid()
         self._launched: list[int] = []
@@ -128,13 +128,13 @@ class Generation:
 
     def _request_fork(self, status: int) -> bool:
         """Only a dispatcher's runner is sure to have the same code and user as a supervisor."""
-        if not (self._spec.is_private and context.supervised and context.worker_of is None):
+        if not (self.spec.is_private and context.supervised and context.worker_of is None):
             return False
         from .._supervisor.fork_server import request_fork
 
         return request_fork(
             os.environ[context.RUNTIME_VARIABLE],
-            self._spec.dump(),
+            self.spec.dump(),
             self.runtime.path,
             {**os.environ, **self._env},
             (self._lifeline[0], self._commands[0], status),
@@ -144,7 +144,7 @@ class Generation:
         passed = [self._lifeline[0], self._commands[0], *([] if status is None else [status])]
         first = max(passed) + 1
         numbers = [str(first), str(-1 if status is None else first + 2)]
-        arguments = [self._spec.dump(), self.runtime.path, *numbers, *self._spec.path]
+        arguments = [self.spec.dump(), self.runtime.path, *numbers, *self.spec.path]
         pid = native.posix_spawn(
             sys.executable,
             [sys.executable, "-c", BOOT, *arguments],

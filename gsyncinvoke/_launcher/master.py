@@ -4,13 +4,14 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .._core import context
-from .._core.discovery import check_modules
 from .._core.errors import ConfigError
 from .._os.log import LogTarget
 from .._os.log_format import find_json_template
+from .._protocol.runtime import TEMP_DIR_REMEDY
 from .._supervisor.spec import Spec
 from .generation import TempDir
 from .generations import Generations
@@ -42,7 +43,7 @@ class Master:
         server.init_signals()
 
     def start_generation(
-        self, modules: list[str], temp_dir: TempDir, run_tasks: bool, *, may_fork: bool
+        self, make_spec: Callable[[Any], Spec], temp_dir: TempDir, *, may_fork: bool
     ) -> None:
         """For the configuration that gunicorn has just loaded."""
         server, is_first = self._server, self.generations.current is None
@@ -61,8 +62,7 @@ class Master:
         if server.cfg.preload_app and not is_first:
             server.log.warning(_PRELOAD_WARNING)
         try:
-            spec = _make_spec(server, modules, run_tasks)
-            self.generations.start_next(spec, temp_dir, meanwhile=meanwhile)
+            self.generations.start_next(make_spec(server), temp_dir, meanwhile=meanwhile)
         except _StartInterrupted:
             if is_first:
                 raise SystemExit(0) from None
@@ -73,7 +73,7 @@ class Master:
             if not is_first:
                 server.log.error("%s\nThe old pools stay in service.", message)
                 return
-            if _log_target(server).path is not None and not server.cfg.capture_output:
+            if find_log_target(server).path is not None and not server.cfg.capture_output:
                 server.log.error("%s", message)
             # gunicorn prints this kind without a traceback of its own, and exits with 1.
             raise RuntimeError(message) from None
@@ -82,6 +82,23 @@ class Master:
         current = self.generations.current
         if current is not None and current.binding not in context.bindings():
             context.bind(current.binding)
+
+    def monitor_web_worker(self) -> None:
+        """In a web worker that has loaded the application."""
+        current = self.generations.current
+        if current is None or not (threshold := current.spec.report_blocking):
+            return
+        worker_module = sys.modules.get("gunicorn.workers.ggevent")
+        if worker_module is None or not isinstance(self.web_worker, worker_module.GeventWorker):
+            self._server.log.warning("Blocking is reported only by gevent workers: use -k gevent.")
+            return
+        from .hub_monitor import HubMonitor
+
+        application = (current.spec.application or "").partition(":")[0]
+        try:
+            HubMonitor(current.runtime, threshold, [*current.spec.modules, application]).start()
+        except OSError as error:
+            self._server.log.error("Blocking cannot be reported: %s. %s", error, TEMP_DIR_REMEDY)
 
     def _on_signal(self, number: signal.Signals, frame: object) -> None:
         if number in _STOP_SIGNALS and os.getpid() == self._server.pid:
@@ -103,24 +120,7 @@ class Master:
             self.generations.close()
 
 
-def _make_spec(server: Any, modules: list[str], run_tasks: bool) -> Spec:
-    cfg = server.cfg
-    application = getattr(server.app, "app_uri", None)
-    if not modules and not application:
-        raise ConfigError("Name the modules that make the pools: attach(config, 'drivers').")
-    return Spec(
-        modules or check_modules((application,)),
-        application=None if cfg.paste else application,
-        run_tasks=run_tasks,
-        watch=cfg.reload,
-        log=_log_target(server),
-        uid=cfg.uid,
-        gid=cfg.gid,
-        initgroups=cfg.initgroups,
-    )
-
-
-def _log_target(server: Any) -> LogTarget:
+def find_log_target(server: Any) -> LogTarget:
     """The first file that gunicorn's error log goes to, or else the first stream."""
     logger = server.log.error_log
     handlers = [*logger.handlers, *(logger.root.handlers if logger.propagate else ())]

@@ -16,6 +16,10 @@ _MARK = b"\0"
 _LONGEST_TRACE = 2**16
 
 
+def encode_message(kind: str, value: Any) -> bytes:
+    return _MARK + json.dumps([kind, value]).encode() + b"\n"
+
+
 class ControlSocket:
     """The child's end."""
 
@@ -24,7 +28,7 @@ class ControlSocket:
         self.parent_death_pipe = parent_death_pipe
 
     def send(self, kind: str, value: Any = True) -> None:
-        data = _MARK + json.dumps([kind, value]).encode() + b"\n"
+        data = encode_message(kind, value)
         while data:
             data = data[os.write(self.fd, data) :]
 

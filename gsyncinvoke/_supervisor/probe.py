@@ -68,11 +68,11 @@ def _report(spec: Spec, control: ControlSocket) -> None:
     finally:
         if spec.watch:
             control.send_source_files(*culprits)
-    control.send("plan", asdict(make_plan(found, spec.run_tasks)))
+    control.send("plan", asdict(_make_plan(found, spec)))
 
 
-def make_plan(found: list[discovery.Definition], run_services: bool) -> Plan:
-    if not found:
+def _make_plan(found: list[discovery.Definition], spec: Spec) -> Plan:
+    if not found and not spec.report_blocking:
         raise ConfigError(
             "Importing made no SyncInvoker and no TaskQueue. Make one at the top level of a "
             "module, and name that module in attach(), serving() or -A."
@@ -92,6 +92,6 @@ def make_plan(found: list[discovery.Definition], run_services: bool) -> Plan:
         [
             {"name": service.name, "entry": service.entry, "argument": service.configure()}
             for service in services
-            if run_services
+            if spec.run_tasks
         ],
     )

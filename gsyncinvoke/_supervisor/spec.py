@@ -42,6 +42,8 @@ class Spec:
     application: str | None = None
     run_tasks: bool = True
     watch: bool = False
+    # The seconds for which a greenlet may hold a web worker's hub without being reported.
+    report_blocking: float | None = None
     log: LogTarget = field(default_factory=LogTarget)
     uid: int = field(default_factory=os.geteuid)
     gid: int = field(default_factory=os.getegid)

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._core.errors import ConfigError
 from .._os.log import log
+from .blocking import BlockingReport
 from .fork_server import ForkServer, Main
 from .lifeline import Lifeline
 from .pool import Pool
@@ -77,9 +78,12 @@ class Supervisor:
         host = self._host
         with contextlib.ExitStack() as stack:
             steps = [self._step_plan, self._step_pools, self._step_services, self._ensure_standby]
-            if host.spec.run_tasks and not self._is_private:
-                # Without it, the runners start interpreters.
-                with contextlib.suppress(OSError):
+            # The pools must be served even if the directory has been cleaned.
+            with contextlib.suppress(OSError):
+                if host.spec.report_blocking and not self._is_private:
+                    report = BlockingReport(host, host.spec.report_blocking)
+                    steps.append(stack.enter_context(contextlib.closing(report)).step)
+                if host.spec.run_tasks and not self._is_private:
                     server = ForkServer(host.runtime.path, host.children, main)
                     steps.append(stack.enter_context(contextlib.closing(server)).step)
             while not self._lifeline.stopping:
@@ -200,6 +204,7 @@ class Supervisor:
                 "server_pid": self._host.spec.server_pid,
                 "server_id": self._host.spec.server_id,
                 "supervisor_pid": os.getpid(),
+                "report_blocking": self._host.spec.report_blocking,
                 "private": self._is_private,
                 "started": self._host.spec.started,
             }
