@@ -10,6 +10,19 @@ TASKS = ["cronsim>=2.6", "SQLAlchemy>=2.0.16", "tzdata"]
 WEB = ["Jinja2>=3.1", "Werkzeug>=3.0"]
 METRICS = ["prometheus_client>=0.17"]
 EXAMPLE = ["Flask>=3.0", *TASKS, *METRICS, *WEB]
+# What every test needs.
+HARNESS = [
+    *TASKS,
+    "docutils",
+    "hypothesis",
+    "psycopg[binary,pool]",
+    "psycopg2-binary",
+    "Pygments",
+    "PyMySQL",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+]
 # tokenizers 1.0 has another interface, and needs Python 3.11.
 MODEL_EXAMPLE = ["Flask>=3.0", "huggingface_hub>=0.34", "numpy", "onnxruntime", "tokenizers<1"]
 
@@ -42,6 +55,7 @@ setup(
         "model-example": MODEL_EXAMPLE,
         "test": [
             *EXAMPLE,
+            *HARNESS,
             *MODEL_EXAMPLE,
             "alembic",
             "axe-playwright-python",
@@ -50,19 +64,12 @@ setup(
             "Django",
             "fastapi",
             "Flask-SQLAlchemy",
-            "hypothesis",
             "import-linter",
             "mypy",
             "numpy",
             "opentelemetry-instrumentation-sqlalchemy",
             "opentelemetry-sdk",
             "pg8000",
-            "psycopg[binary,pool]",
-            "psycopg2-binary",
-            "PyMySQL",
-            "pytest",
-            "pytest-timeout",
-            "pytest-xdist",
             "requests",
             "ruff",
             "selenium",
@@ -75,6 +82,7 @@ setup(
             "types-psutil",
             "uvicorn-worker",
         ],
+        "test-django": [*HARNESS, "Django>=6"],
         "bench": [
             *EXAMPLE,
             *MODEL_EXAMPLE,

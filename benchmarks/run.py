@@ -3,6 +3,7 @@
 import argparse
 
 import batches
+import blocking
 import calls
 import campaign
 import chart
@@ -21,6 +22,7 @@ SECTIONS = {
         real_work.real_work,
         *(calls.calls, calls.plain_calls, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
+        blocking.blocking,
         *(integrations.integrations, integrations.cancelling),
         *(models.model, scaling.preload, scaling.autoscaling),
         *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
