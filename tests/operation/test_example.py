@@ -6,6 +6,7 @@ import sqlite3
 
 import pytest
 from harness import EXAMPLE, Site, free_port, freeze, wait_until
+from pages import attention
 from tools import BRIEF
 
 GATED_REPORTS = """
@@ -79,7 +80,7 @@ def test_its_routes(server, sandbox, background):
     server.signal(signal.SIGINT)
 
 
-def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
+def test_its_look_ups_and_slow_calls(browser, gated_server, gate, shop_dir):
     def look_up(user_id):
         browser.find("#user-id").clear()
         browser.find("#user-id").send_keys(f"{user_id}\n")
@@ -87,6 +88,21 @@ def test_its_look_ups_and_slow_calls(browser, gated_server, gate):
     browser.open(gated_server.port)
     look_up(9007199254740993)
     browser.see("#user", "There is no user 9007199254740993.")
+
+    browser.find("#offload").click()
+    browser.see("#offloaded", "Offloaded: the slowest ping took")
+    wait_until(lambda: browser.find("#block").get_attribute("aria-disabled") == "false")
+    assert b"hash_password" not in gated_server.get("/ops/blocking").body
+    browser.find("#block").click()
+    browser.see("#blocking", "In the web worker: the slowest ping took")
+    source = (shop_dir / "drivers.py").read_text()
+    line = source[: source.index("pbkdf2_hmac")].count("\n") + 1
+    browser.see("#lines", f"drivers.py:{line}")
+    assert f"drivers.py:{line}" in attention(gated_server.get("/ops/").body.decode())
+    labels = f'file="{shop_dir}/drivers.py",function="hash_password",line="{line}"'
+    assert (
+        f"gsyncinvoke_blocking_total{{{labels}}} 1.0" in gated_server.get("/metrics").body.decode()
+    )
 
     browser.find("#flood").click()
     browser.see("#workers", "busy", 3)

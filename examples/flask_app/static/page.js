@@ -58,7 +58,7 @@ async function hash(where) {
 }
 
 async function readBlockingLines() {
-  const text = await fetch("ops/blocking").then((response) => response.text(), () => "");
+  const text = await fetch("ops/blocking", { signal: AbortSignal.timeout(5000) }).then((reply) => reply.text()).catch(() => "");
   const lines = new DOMParser().parseFromString(text, "text/html").querySelectorAll("#lines .place");
   if (lines.length) write($("lines"), [...lines].map((line) => line.textContent).join(", "));
 }
@@ -68,7 +68,6 @@ for (const button of hashButtons) {
     if (!isEnabled(button)) return;
     for (const each of hashButtons) enable(each, false);
     await hash(button.dataset.hash);
-    await readBlockingLines();
     for (const each of hashButtons) enable(each, true);
   });
 }
@@ -202,10 +201,10 @@ async function watch() {
     await readPing();
     await readCampaigns();
     await readWorkers();
+    if ($("blocking").textContent) await readBlockingLines();
     clearInterval(late);
     await pause(250);
   }
 }
 
 watch();
-readBlockingLines();
