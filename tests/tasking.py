@@ -14,6 +14,7 @@ from harness import CLI, lines, wait_for_death, wait_until
 from tools import BRIEF
 
 from gsyncinvoke.tasks._admin import Admin
+from gsyncinvoke.tasks._db import leases, rows
 
 LEASE = BRIEF
 
@@ -73,7 +74,13 @@ class Shop:
         return not self.column(task_id, "held")
 
     def column(self, task_id, name):
-        return self.sql(f"SELECT {name} FROM gsyncinvoke_tasks WHERE id = {task_id}")[0][0]
+        return getattr(self.read(lambda connection: rows.fetch(connection, task_id)), name)
+
+    def read(self, work):
+        return self.tasks._access.run("read", lambda store: store.database.run(work))
+
+    def lease_until(self):
+        return max(lease.lease_until for lease in self.read(leases.find_all))
 
     def sql(self, statement, **parameters):
         return execute(self.url, statement, **parameters)
@@ -93,10 +100,14 @@ class Shop:
         self.sql("UPDATE gsyncinvoke_rates SET next_at = next_at - 4500000000")
         self.sql("UPDATE gsyncinvoke_tasks SET wake_at = wake_at - 4500000")
 
-    def let_leases_pass(self, task_id, count):
+    def let_leases_pass(self, count):
         """The holder renews its lease all the while, which is what is waited on."""
-        start = self.column(task_id, "lease_until")
-        wait_until(lambda: self.column(task_id, "lease_until") > start + count * LEASE * 1000)
+        start = self.lease_until()
+        wait_until(lambda: self.lease_until() > start + count * LEASE * 1000)
+
+    def let_the_lease_expire(self):
+        """As if its holder had been silent for all that time. A live one renews it at once."""
+        self.sql("UPDATE gsyncinvoke_shares SET lease_until = 1")
 
     def assert_each_ran_once(self, task_id, count):
         info = self.wait_for(task_id)

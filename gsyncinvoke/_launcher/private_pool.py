@@ -4,12 +4,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from .._caller.caller import Caller
 from .._caller.client import Client
 from .._core.settings import Settings
+from .._protocol.table import State
 from .._supervisor.spec import Plan, Spec
 from .generation import Generation
 
@@ -39,6 +41,28 @@ class PrivatePool:
         """
         invocation: Any = (action, None, args, {})
         return self._caller.call(invocation, timeout, monotonic(), queue_timeout, slot)
+
+    def is_free(self, slot: int) -> bool:
+        """Whether that slot's worker would begin a call now."""
+        table = self._client.table
+        return table.state[slot] == State.IDLE and not table.retire[slot]
+
+    def worker(self, slot: int) -> tuple[int, int]:
+        """Names the process that is in that slot now, and no later one."""
+        return slot, self._client.table.incarnation[slot]
+
+    def is_busy(self, worker: tuple[int, int]) -> bool:
+        return (
+            self._client.table.state[worker[0]] == State.BUSY and self.worker(worker[0]) == worker
+        )
+
+    def last_stack(self, worker: tuple[int, int]) -> str:
+        """faulthandler's text, if that worker has died or was killed in a call."""
+        with contextlib.suppress(OSError):
+            text = Path(self.directory, f"stack.{worker[0]}").read_text("utf-8")
+            if text.partition("\n")[0] == str(worker[1]):
+                return text
+        return ""
 
     def retire(self, slot: int) -> None:
         """Replace that slot's worker after its call."""

@@ -1,7 +1,9 @@
 """Keeping a live worker in one slot, and killing one that is stuck: a timeout's third layer."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from .._core.text import describe_exit
@@ -68,6 +70,7 @@ class Slot:
         # The time that the worker has missed, and why it is killed.
         self._missed: float | None = None
         self._verdict: str | None = None
+        self._last_words = ""
 
     @property
     def is_empty(self) -> bool:
@@ -203,7 +206,8 @@ class Slot:
         if reason == OVERSTAYED:
             reason = f"is still {self._activity(process)}, and must stop"
         label = self._config.label(process.pid)
-        self._verdict = f"{label} {reason}; killing it{process.crash_output()}"
+        self._last_words = process.crash_output()
+        self._verdict = f"{label} {reason}; killing it{self._last_words}"
         if self.is_ready:
             log.error("%s", self._verdict)
         process.kill()
@@ -214,6 +218,12 @@ class Slot:
         if state == State.BUSY:
             ran = now - (table.since[index] or now)
             self._counters.end_call("timeout" if self._missed else "lost", ran)
+            self._last_words = self._last_words or process.crash_output()
+            if self._config.factory:
+                # For the pool's one caller, which looks for it once the exit is recorded.
+                with contextlib.suppress(OSError):
+                    path = Path(self._config.runtime.path, f"stack.{index}")
+                    path.write_text(f"{table.incarnation[index]}{self._last_words}", "utf-8")
         self._cells.record_exit(code)
         # Killed at its start only because it was no longer wanted.
         dismissed = process.killed and self._verdict is None
@@ -231,7 +241,8 @@ class Slot:
                 log.error("%s\nThe next try is in %.1f s", text, self._child.not_before - now)
         elif "leaving" not in messages or code:
             where = "" if state == State.IDLE else f" {activity}"
-            log.error("%s %s%s%s", label, describe_exit(code), where, process.crash_output())
+            output = self._last_words or process.crash_output()
+            log.error("%s %s%s%s", label, describe_exit(code), where, output)
         elif messages["leaving"]:
             log.info("%s is replaced: %s", label, messages["leaving"])
         self._forget_worker()

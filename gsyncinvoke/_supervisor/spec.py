@@ -41,6 +41,8 @@ class Spec:
     # As gunicorn was given it, such as "shop:create_app('prod')".
     application: str | None = None
     run_tasks: bool = True
+    # The named queues that its dispatchers serve. None for all.
+    queues: list[str] | None = None
     watch: bool = False
     # The seconds for which a greenlet may hold a web worker's hub without being reported.
     report_blocking: float | None = None

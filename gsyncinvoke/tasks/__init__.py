@@ -13,6 +13,7 @@ from ._model import ItemFailure, TaskInfo, TaskNotFound, TaskStatus
 from ._queue import TaskQueue, include_name
 from ._stats import TaskStats
 from ._task import ItemFailed, SlowDown, Task
+from ._worker.board import current_job
 
 __all__ = [
     "ItemFailed",
@@ -25,5 +26,6 @@ __all__ = [
     "TaskQueue",
     "TaskStats",
     "TaskStatus",
+    "current_job",
     "include_name",
 ]

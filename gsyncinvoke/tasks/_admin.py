@@ -15,6 +15,7 @@ from .._core.errors import ConfigError
 from .._os import native
 from ._db import migration, reports, schedules
 from ._db.database import Database
+from ._model import Filter
 from ._outcome import Outcome, capture, unwrap
 from ._queue import TaskQueue
 from ._stats import DispatcherInfo, FailureRow, ScheduleInfo, TaskReport, TaskRow, TaskStats
@@ -76,7 +77,9 @@ class Admin:
     def find(
         self, limit: int, before: int | None = None, after: int | None = None, **wanted: str | None
     ) -> list[TaskRow]:
-        return self._read(reports.find, wanted, limit, before, after)
+        status = wanted.get("status")
+        only = Filter(wanted.get("name"), wanted.get("owner"), None if status is None else [status])
+        return self._read(reports.find, only, limit, before, after)
 
     def report(self, task_id: int) -> TaskReport:
         return self._read(reports.report, check_id(task_id))

@@ -1,6 +1,7 @@
-"""What is known of a task, and how its status may change."""
+"""What users are told of a task, and how they say which tasks they mean."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -22,16 +23,7 @@ class TaskStatus(str, enum.Enum):
         return self.value
 
 
-ACTIVE = (TaskStatus.PENDING, TaskStatus.RUNNING)
 FINISHED = (TaskStatus.DONE, TaskStatus.FAILED, TaskStatus.CANCELLED)
-
-# What a user can ask for: from which statuses, and to which.
-CHANGES = {
-    "pause": (ACTIVE, TaskStatus.PAUSED),
-    "resume": ((TaskStatus.PAUSED,), TaskStatus.PENDING),
-    "cancel": ((*ACTIVE, TaskStatus.PAUSED), TaskStatus.CANCELLED),
-    "retry": ((TaskStatus.DONE, TaskStatus.FAILED), TaskStatus.PENDING),
-}
 
 
 @dataclass(frozen=True)
@@ -77,6 +69,23 @@ class ItemFailure:
     error: str
     in_doubt: bool
     traceback: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which tasks are meant. None stands for any."""
+
+    name: str | None = None
+    owner: str | None = None
+    statuses: Collection[str] | None = None
+    has_failures: bool = False
+    key: str | None = None
+    queue: str | None = None
+    # Those with a failure in this group.
+    group: int | None = None
+    # So that an action that is repeated leaves alone what has happened since it was asked for.
+    last_id: int | None = None
+    ended_by: int | None = None
 
 
 class TaskNotFound(Error, LookupError):

@@ -16,7 +16,7 @@ from . import _values as values
 from ._access import Access
 from ._config import DEFAULT_QUEUE, LARGEST_INTEGER, Options, QueueConfig
 from ._job import Job
-from ._model import FINISHED, ItemFailure, TaskInfo, TaskStatus
+from ._model import FINISHED, Filter, ItemFailure, TaskInfo, TaskStatus
 from ._registry import Registry
 from ._schedule import Schedule
 from ._stats import TaskStats
@@ -276,7 +276,9 @@ class TaskQueue:
             status if isinstance(status, Iterable) and not isinstance(status, str) else [status]
         )
         statuses = None if status is None else set(map(values.check_status, several))
-        return self._access.run("read", lambda store: store.search(wanted, statuses, offset, limit))
+        return self._access.run(
+            "read", lambda store: store.search(Filter(**wanted, statuses=statuses), offset, limit)
+        )
 
     def failures(self, task_id: int, *, offset: int = 0, limit: int = 100) -> list[ItemFailure]:
         """The task's failed items, in the order of ``items()``."""

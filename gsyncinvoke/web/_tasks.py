@@ -15,7 +15,7 @@ from .._core.throughput import Throughput
 from ..tasks import TaskNotFound, TaskQueue, TaskStatus
 from ..tasks._admin import OUTAGES, Admin
 from ..tasks._db.errors import describe
-from ..tasks._model import CHANGES
+from ..tasks._db.states import changes_open_to
 from ..tasks._stats import TaskReport, TaskStats
 from ..tasks._values import check_label, check_status, display_json
 from ._export import failures_as_csv
@@ -205,7 +205,7 @@ def _database_errors(first: str = "") -> Iterator[None]:
 def _verbs(report: TaskReport) -> set[str]:
     """What can be done to the task now."""
     task = report.task
-    verbs = {verb for verb, (sources, _) in CHANGES.items() if task.status in sources}
+    verbs = changes_open_to(task.status)
     if "retry" in verbs and report.may_have_in_doubt:
         verbs.add("retry-in-doubt")
     # A failed task also goes on with the items that it had not reached.

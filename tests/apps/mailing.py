@@ -66,6 +66,7 @@ if SETUP.get("job") is not None:
 
 
 options = SETUP.get("task", {})
+has_wide = options.pop("wide", False)
 
 
 @tasks.register(**{**options, "on_end": ended if options.get("on_end") else None})
@@ -86,6 +87,9 @@ class Mail(Task):
     def do(self, item):
         return act(self.id, item, self.params)
 
+
+if has_wide:
+    tasks.register(spread=True)(type("Wide", (Mail,), {}))
 
 for schedule in SETUP.get("schedules", ()):
     tasks.schedule(**schedule)

@@ -40,14 +40,17 @@ def test_the_totals_follow_endings_retries_and_prunes(shop):
         return {name: n for name, n in stats.by_status.items() if n}, stats.failed_items
 
     def wait_for_totals():
-        query = "SELECT id FROM gsyncinvoke_tasks WHERE tallied = 0 AND ended_at IS NOT NULL"
+        query = "SELECT id FROM gsyncinvoke_tasks WHERE coalesce(counted, '') <> status"
         wait_until(lambda: not shop.sql(query))
 
     shop.tasks.submit("Count", run_at=datetime.now(timezone.utc) + timedelta(days=1))
     assert shop.tasks.stats().oldest_pending_seconds == 0
     task_id = shop.submit(n=5, false=[1, 2])
     shop.tasks.cancel(shop.submit())
-    shop.sql("UPDATE gsyncinvoke_tasks SET modified_at = modified_at - 3600000")
+    shop.sql(
+        "UPDATE gsyncinvoke_tasks "
+        "SET modified_at = modified_at - 3600000, wake_at = wake_at - 3600000"
+    )
     assert 3600 <= shop.tasks.stats().oldest_pending_seconds < 4000
     assert (counts(), shop.tasks.stats().dispatchers) == (({"pending": 2, "cancelled": 1}, 0), 0)
 
@@ -109,7 +112,7 @@ def test_show_says_what_a_task_waits_for(make_shop, url, sandbox, gate, cli):
     gate.wait_for()
     assert waits_for(first) is None
     assert waits_for(second) == f"the lock 'a', which task {first} has"
-    shop.sql(f"UPDATE gsyncinvoke_tasks SET modified_at = 0 WHERE id = {second}")
+    shop.sql(f"UPDATE gsyncinvoke_tasks SET modified_at = 0, wake_at = 0 WHERE id = {second}")
     assert shop.tasks.stats().oldest_pending_seconds < 3600
     assert waits_for(later) == "its start time, 2999-01-31 09:00:00 UTC"
     assert waits_for(unknown) == "a dispatcher that has Unknown, because no running one has it"

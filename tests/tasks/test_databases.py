@@ -14,7 +14,7 @@ from tasking import LEASE, on_servers, on_sqlite
 from gsyncinvoke import ConfigError
 from gsyncinvoke._os import native
 from gsyncinvoke.tasks import TaskNotFound
-from gsyncinvoke.tasks._db import polling, sweep
+from gsyncinvoke.tasks._db import queries, sweep
 from gsyncinvoke.tasks._db.database import Database
 from gsyncinvoke.tasks._db.wakeup import Channel, Listener
 
@@ -54,9 +54,9 @@ def unreadable(url):
 
 def assert_a_read_gives_up(config):
     with contextlib.closing(Database(config)) as database:
-        database.run(polling.glance)
+        database.run(sweep.look)
         with unreadable(config.url), pytest.raises(sa.exc.OperationalError, match=r"(?i)lock"):
-            database.run(polling.glance, lock_wait=0)
+            database.run(sweep.look, lock_wait=0)
 
 
 @on_servers
@@ -217,10 +217,11 @@ def listening(config, channel):
     """Yields what says whether a message has come since it was last asked."""
     database = Database(config, retries=True)
     with contextlib.closing(database), contextlib.closing(Listener(database, channel)) as listener:
+        database.on_session = listener.listen
 
         def has_message():
             found = any(native.wait_readable(fd, 0) for fd in listener.descriptors())
-            database.run(polling.glance)
+            database.run(sweep.look)
             listener.clear()
             return found
 
@@ -231,7 +232,7 @@ def listening(config, channel):
 
 def test_a_submission_wakes_a_listener_on_this_host(mail):
     shop = mail(job={})
-    with listening(shop.config, Channel.JOBS) as has_message:
+    with listening(shop.config, Channel.of_queue("default")) as has_message:
         shop.submit("Mail")
         assert not has_message()
         shop.submit("send")
@@ -246,7 +247,7 @@ def test_a_submission_wakes_a_listener_on_this_host(mail):
 @on_postgresql
 def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
     remote, shop = mail(url=proxy.url(url, driver)), mail(job={})
-    with listening(remote.config, Channel.JOBS) as has_message:
+    with listening(remote.config, Channel.of_queue("default")) as has_message:
         with make_engine(url).begin() as connection:
             shop.tasks.submit("send", connection=connection)
             assert not has_message()
@@ -256,59 +257,15 @@ def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
             shop.submit("send")
 
 
-def count_steps(database, work):
-    """How much SQLite has to do, which unlike time does not depend on the machine."""
-    steps = []
-
-    def counted(connection):
-        raw = connection.connection.dbapi_connection
-        raw.set_progress_handler(lambda: steps.append(1), 1)
-        work(connection)
-        raw.set_progress_handler(None, 1)
-
-    database.write(counted)
-    return len(steps)
-
-
-@on_sqlite
-def test_a_poll_does_not_grow_with_tasks_that_cannot_start(shop):
-    def poll(connection):
-        polling.glance(connection)
-        sweep.sweep(connection)
-        polling.leases(connection)
-        assert len(polling.ready_tasks(connection, shop.config, 4)) == 1
-
-    def add(count):
-        kinds = (
-            "'Count', 'pending', 4000000000000, NULL, NULL",
-            "'Unknown', 'pending', 0, NULL, NULL",
-            "'Unknown', 'pending', 0, 'import', NULL",
-            "'Count', 'done', 0, NULL, 1",
-        )
-        for values in kinds:
-            shop.sql(
-                f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) "
-                "INSERT INTO gsyncinvoke_tasks (params, name, status, run_at, lock_name, ended_at) "
-                f"SELECT '0', {values} FROM n"
-            )
-        sweep.catch_up(database)
-        return count_steps(database, poll)
-
-    shop.submit()
-    with contextlib.closing(Database(shop.config)) as database:
-        assert add(10) >= add(3000) * 0.9
-
-
 def test_prune_deletes_old_tasks_whole_and_keeps_the_totals_right(shop):
     def totals():
-        return set(
-            shop.sql("SELECT status, tasks, success, fail FROM gsyncinvoke_totals WHERE tasks != 0")
-        )
+        return {each[4:] for each in shop.read(queries.counts) if each.status != "paused"}
 
     old, recent, pending = shop.submit(n=3, false=[1]), shop.submit(n=1, false=[0]), shop.submit()
     shop.tasks.pause(pending)
     dispatcher = shop.dispatcher()
     wait_until(lambda: totals() == {("done", 2, 2, 2)})
+    wait_until(lambda: shop.is_free(old) and shop.is_free(recent))
     dispatcher.stop()
     shop.sql(f"UPDATE gsyncinvoke_tasks SET ended_at = ended_at - 7200000 WHERE id = {old}")
     with make_engine(shop.url).begin() as connection:
@@ -324,6 +281,9 @@ def test_prune_deletes_old_tasks_whole_and_keeps_the_totals_right(shop):
     assert shop.sql("SELECT task_id FROM gsyncinvoke_failures") == [(recent,)]
     assert totals() == {("done", 1, 0, 1), ("pruned", 1, 2, 1)}
     shop.tasks.retry(recent)
-    assert (totals(), shop.tasks.prune(timedelta(0))) == ({("pruned", 1, 2, 1)}, 0)
+    assert (totals(), shop.tasks.prune(timedelta(0))) == (
+        {("pending", 1, 0, 0), ("pruned", 1, 2, 1)},
+        0,
+    )
     with pytest.raises(ConfigError, match="timedelta"):
         shop.tasks.prune(30)

@@ -3,7 +3,6 @@
 import inspect
 import signal
 import sys
-import time
 from collections import Counter
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -93,7 +92,7 @@ def test_a_long_job_keeps_its_lease_and_a_frozen_host_loses_it(mail, sandbox, ga
     gate.wait_for()
     frozen = [*sandbox.processes("gsyncinvoke: dispatcher"), job_runner(sandbox)]
     shop.dispatcher()
-    shop.let_leases_pass(job_id, 1.6)
+    shop.let_leases_pass(1.6)
     assert shop.tasks.get(job_id).status == "running"
     with shop.locked():
         for process in frozen:
@@ -107,19 +106,24 @@ def test_a_long_job_keeps_its_lease_and_a_frozen_host_loses_it(mail, sandbox, ga
 
 
 @on_servers
-def test_a_lock_on_one_jobs_row_puts_no_job_in_doubt(mail, gate):
+def test_a_lock_on_one_jobs_row_holds_up_no_other_and_puts_none_in_doubt(mail, gate):
     shop = mail(job={}, lease=LEASE)
     ids = [shop.tasks.submit("send", {"wait": [0]}, key=key) for key in "ab"]
-    dispatcher = shop.dispatcher()
+    locked_before_its_turn = shop.submit("send", item=1)
+    shop.dispatcher()
     gate.wait_for(2)
     with make_engine(shop.url).connect() as connection:
         assert shop.tasks.submit("send", key="b", connection=connection) == ids[1]
-        connection.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {ids[0]}")
+        for each in (ids[0], locked_before_its_turn):
+            connection.exec_driver_sql(
+                f"SELECT 1 FROM gsyncinvoke_tasks WHERE id = {each} FOR UPDATE"
+            )
         gate.open()
-        dispatcher.wait_for_output("waits for the database")
-        until = time.time() + 2 * LEASE
-        wait_until(lambda: time.time() > until)
-    assert [shop.wait_for(each).success for each in ids] == [1, 1]
+        for later in [shop.submit("send", item=2) for _ in range(5)]:
+            shop.wait_for(later)
+        shop.let_leases_pass(2)
+        assert shop.tasks.get(ids[0]).status == "running"
+    assert [shop.wait_for(each).success for each in (*ids, locked_before_its_turn)] == [1, 1, 1]
 
 
 SLOW_DATABASE = """

@@ -1,8 +1,6 @@
 """Databases of earlier releases, and who may create the tables."""
 
-import io
 import shutil
-import subprocess
 import sys
 import tarfile
 from collections import Counter
@@ -12,15 +10,14 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from databases import execute, make_engine
-from harness import APPS, ROOT, need, wait_until
-from tasking import LEASE, kill_at_once, on_servers, on_sqlite
+from harness import APPS, ROOT, Gate, wait_until
+from tasking import kill_at_once, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, TaskQueue, include_name
 from gsyncinvoke.tasks._admin import Admin
-from gsyncinvoke.tasks._db import schema
+from gsyncinvoke.tasks._db import queries, schema
 
-FORMAT_1 = "54c62fc"
 FILL = """
 from datetime import datetime, timezone
 from jobs import tasks
@@ -35,16 +32,18 @@ tasks.submit("Count", run_at=datetime(2999, 1, 1, tzinfo=timezone.utc))
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The environment in which a process runs the code that wrote format 1."""
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", FORMAT_1, "gsyncinvoke"], capture_output=True
-    )
-    need(archive.returncode == 0, f"needs the commit {FORMAT_1}: git fetch --unshallow")
-    path = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(path, filter="data")
-    return {"PYTHONPATH": f"{path}:{APPS}"}
+def releases(tmp_path_factory):
+    """For each release, the environment in which a process runs it.
+
+    Each archive is `git archive COMMIT gsyncinvoke | xz`, of 54c62fc and of 0ca443b.
+    """
+    found = {}
+    for release in ("0.1", "0.2"):
+        path = tmp_path_factory.mktemp("released")
+        with tarfile.open(ROOT / f"tests/fixtures/release-{release}.tar.xz") as tar:
+            tar.extractall(path, filter="data")
+        found[release] = {"PYTHONPATH": f"{path}:{APPS}", "PYTHONDONTWRITEBYTECODE": ""}
+    return found
 
 
 def run_python(sandbox, code, env=()):
@@ -54,105 +53,189 @@ def run_python(sandbox, code, env=()):
 
 def assert_has_this_format(shop):
     assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(schema.VERSION,)]
-    inspector = sa.inspect(make_engine(shop.url))
+    inspector, indexes = sa.inspect(make_engine(shop.url)), set()
     for table in schema.metadata.tables.values():
-        assert {each["name"] for each in inspector.get_columns(table.name)} == set(table.c.keys())
-        indexes = {each["name"] for each in inspector.get_indexes(table.name)}
-        assert {name for name in indexes if not name.endswith("_key")} == {
-            i.name for i in table.indexes
-        }
+        assert {each["name"] for each in inspector.get_columns(table.name)} >= set(table.c.keys())
+        indexes |= {each["name"] for each in inspector.get_indexes(table.name)}
+    indexes -= {"open_key", "gsyncinvoke_tasks_open_key_key"}
+    assert indexes == set(map(schema.index_name, schema.INDEXES))
 
 
-def test_format_1_opens_whole_when_two_hosts_race(make_shop, url, sandbox, gate, released):
-    shop = make_shop(url, lease=LEASE, processes=1)
-    run_python(sandbox, FILL, released)
-    shop.dispatcher(env=released)
-    gate.wait_for()
-    kill_at_once(sandbox.processes())
-    assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(1,)]
-    script = "import jobs, sqlalchemy, tools; tools.wait_at('gate'); jobs.tasks.get(1)"
+KILLED = """
+import os, sqlalchemy as sa, {module}
+@sa.event.listens_for(sa.Engine, "after_cursor_execute")
+def die(connection, cursor, statement, *_):
+    if {statement!r} in statement:
+        os.kill(os.getpid(), 9)
+{module}.tasks.get(1)
+"""
+
+
+def migrate_the_hard_way(shop, module, version):
+    """Two processes are killed in the middle of it, and then two race."""
+    sandbox, gate = shop.sandbox, Gate(shop.sandbox, "race")
+    for statement in ("ADD COLUMN", "tasks_by_name"):
+        script = KILLED.format(module=module, statement=statement)
+        assert sandbox.run(sys.executable, "-c", script).returncode == -9
+        assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(version,)]
+    script = f"import {module}, sqlalchemy, tools; tools.wait_at('race'); {module}.tasks.get(1)"
     racers = [sandbox.start(sys.executable, "-c", script) for _ in range(2)]
-    gate.wait_for(3)
+    gate.wait_for(2)
     gate.open()
     assert [racer.wait() for racer in racers] == [0, 0]
     assert_has_this_format(shop)
-    assert [(t.status, t.total, t.success, t.fail) for t in shop.tasks.search()][::-1] == [
-        *(("done", 5, 3, 2), ("failed", 0, 0, 0), ("paused", 0, 0, 0), ("cancelled", 0, 0, 0)),
-        *(("running", 10, 4, 0), ("pending", 0, 0, 0), ("pending", 0, 0, 0)),
+
+
+def summary(shop):
+    return [(t.status, t.success, t.fail) for t in shop.tasks.search(limit=100)][::-1]
+
+
+def assert_counts_are_right(shop):
+    def are_right():
+        infos, stats = shop.tasks.search(limit=100), shop.tasks.stats()
+        counted = +Counter(stats.by_status), stats.failed_items
+        return counted == (Counter(each.status for each in infos), sum(i.fail for i in infos))
+
+    wait_until(are_right)
+
+
+def test_format_1_opens_whole_while_its_dispatcher_runs(make_shop, url, sandbox, gate, releases):
+    shop, old = make_shop(url, processes=1), releases["0.1"]
+    run_python(sandbox, FILL, old)
+    shop.dispatcher(env=old)
+    gate.wait_for()
+    kill_at_once(sandbox.processes())
+    script = (
+        "from jobs import tasks, tools\n"
+        "tasks.submit('Pair', {'n': 50, 'wait': [20, 21]}, priority=1); tools.wait_at('gate')\n"
+        "tasks.submit('Count', {'n': 3}); tools.wait_at('mended'); tasks.retry(1)"
+    )
+    old_web_worker = sandbox.start(sys.executable, "-c", script, env=old)
+    gate.wait_for(2)
+    old_dispatcher = shop.dispatcher(env=old)
+    gate.wait_for(4)
+    migrate_the_hard_way(shop, "jobs", 1)
+    assert summary(shop) == [
+        *(("done", 3, 2), ("failed", 0, 0), ("paused", 0, 0), ("cancelled", 0, 0)),
+        *(("running", 4, 0), ("pending", 0, 0), ("pending", 0, 0), ("running", 20, 0)),
     ]
     assert (shop.tasks.get(1).owner, len(shop.tasks.failures(1))) == ("商店 1", 2)
     assert shop.tasks.submit("Count", key="weekly") == 6
     shop.tasks.resume(3)
+    shop.sql("UPDATE gsyncinvoke_tasks SET lease_until = 0 WHERE id = 5")
     shop.dispatcher()
     assert (shop.wait_for(5).success, shop.runs(5)) == (9, Counter(range(10)))
     shop.assert_each_ran_once(3, 2)
     shop.assert_each_ran_once(6, 2)
-    assert shop.tasks.get(7).status == "pending"
-
-
-def test_a_released_dispatcher_finishes_its_task_across_the_migration(
-    shop, sandbox, gate, released
-):
-    run_python(
-        sandbox, "import jobs; jobs.tasks.submit('Pair', {'n': 50, 'wait': [20, 21]})", released
-    )
-    script = (
-        "from jobs import tasks, tools\n"
-        "tasks.get(1); tools.wait_at('gate'); tasks.submit('Count', {'n': 3})"
-    )
-    old_web_worker = sandbox.start(sys.executable, "-c", script, env=released)
-    old = shop.dispatcher(env=released)
-    gate.wait_for(3)
-    new = shop.submit(n=2)
-    shop.dispatcher()
-    shop.assert_each_ran_once(new, 2)
     gate.open()
-    shop.assert_each_ran_once(1, 50)
-    assert old_web_worker.wait() == 0
-    shop.assert_each_ran_once(new + 1, 3)
-    old.wait_for_output("Task Pair 1 is done")
-    assert (shop.column(1, "attempt"), f"Count {new} started" in old.output) == (1, False)
-
-
-def test_a_retry_by_a_released_process_keeps_locks_and_totals_right(shop, sandbox, gate, released):
-    script = "from jobs import *; tasks.search(); tools.wait_at('gate'); tasks.retry(1)"
-    old_web_worker = sandbox.start(sys.executable, "-c", script, env=released)
-    gate.wait_for()
-    shop.tasks.submit("Count", {"n": 2, "false": [1]}, lock="import")
-    shop.submit(n=1)
-    shop.dispatcher()
-    wait_until(lambda: shop.column(1, "tallied") and shop.column(2, "tallied"))
+    shop.assert_each_ran_once(8, 50)
+    old_dispatcher.wait_for_output("Task Pair 8 is done")
+    assert (shop.column(8, "attempt"), "started" in old_dispatcher.output.split("8 is")[1]) == (
+        1,
+        0,
+    )
+    Gate(sandbox, "mended").wait_for()
+    shop.assert_each_ran_once(9, 3)
+    wait_until(lambda: shop.column(1, "counted") == "done")
     sandbox.write("mended", "")
-    gate.open()
     assert old_web_worker.wait() == 0
-    assert shop.wait_for(1).success == 2
-    shop.wait_for(shop.tasks.submit("Count", lock="import"))
-    stats = shop.tasks.stats()
-    assert (stats.by_status["done"], stats.failed_items) == (3, 0)
+    assert shop.wait_for(1).success == 4
+    assert shop.tasks.get(7).status == "pending"
+    assert_counts_are_right(shop)
 
 
-KILLED = """
-import os, sqlalchemy as sa, jobs
-@sa.event.listens_for(sa.Engine, "after_cursor_execute")
-def die(connection, cursor, statement, *_):
-    if {!r} in statement:
-        os.kill(os.getpid(), 9)
-jobs.tasks.get(1)
+FILL_2 = """
+import time
+from datetime import date, datetime, timedelta, timezone
+from mailing import tasks, tools
+
+def submit(name, until=None, **more):
+    options = {each: more.pop(each) for each in ("lock", "run_at", "key") if each in more}
+    task_id = tasks.submit(name, more, **options)
+    while until and not until(tasks.get(task_id)):
+        time.sleep(0.01)
+    return task_id
+
+ended = lambda task: task.ended_at
+tasks.cancel(submit("Mail"))
+tasks.prune(timedelta(0))
+tasks.pause(submit("send"))
+tasks.cancel(submit("send"))
+submit("send", run_at=datetime(2999, 1, 1, tzinfo=timezone.utc), key="later")
+tools.wait_at("first")
+submit("send", ended, result=date(2030, 1, 31))
+submit("send", ended, refuse=[0])
+submit("send", lambda task: task.memo, item=1, raise_once=[1])
+submit("Mail", ended, n=3, refuse=[1])
+submit("Mail", lambda task: task.success == 2 and task.status == "pending", n=3, raise_once=[1])
+submit("Mail", ended, n="many")
+for go in ("second", "gate"):
+    submit("Mail", n=10, wait=[4], lock=go)
+    submit("send", item=2, lock=go)
+    submit("Wide", n=10, wait=[4])
+    submit("send", item=3, wait=[3])
+    tools.wait_at(go)
+submit("send", item=4)
+tasks.cancel(4)
 """
 
 
-def test_a_migration_that_is_killed_is_finished_by_the_next(shop, sandbox, released):
-    run_python(sandbox, FILL, released)
-    for statement in ("ADD COLUMN", "DROP INDEX"):
-        assert sandbox.run(sys.executable, "-c", KILLED.format(statement)).returncode == -9
-        assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(1,)]
-    assert len(shop.tasks.search()) == 7
-    assert_has_this_format(shop)
+def test_format_2_opens_whole_while_its_dispatcher_runs(mail, sandbox, gate, releases):
+    retries = {"retries": 1, "retry_delay": 3600}
+    shop, old = mail(job=retries, task={**retries, "wide": True}), releases["0.2"]
+    old_web_worker = sandbox.start(sys.executable, "-c", FILL_2, env=old)
+    first, second = Gate(sandbox, "first"), Gate(sandbox, "second")
+    first.wait_for()
+    shop.dispatcher(env=old)
+    first.open()
+    gate.wait_for(3)
+    kill_at_once([each for each in sandbox.processes() if each.pid != old_web_worker.pid])
+    second.open()
+    old_dispatcher = shop.dispatcher(env=old)
+    gate.wait_for(7)
+    migrate_the_hard_way(shop, "mailing", 2)
+    running = [("running", 4, 0), ("pending", 0, 0), ("running", 4, 0), ("running", 0, 0)]
+    assert summary(shop) == [
+        *(("paused", 0, 0), ("cancelled", 0, 0), ("pending", 0, 0), ("done", 1, 0)),
+        *(("failed", 0, 1), ("pending", 0, 0), ("done", 2, 1), ("pending", 2, 0)),
+        *(("failed", 0, 0), *running, *running),
+    ]
+    assert str(shop.tasks.get(5).result) == "2030-01-31"
+    assert shop.tasks.failures(6) == [ItemFailure({"refuse": [0]}, "no such address", False)]
+    assert shop.tasks.submit("send", key="later") == 4
+    assert [each[4:] for each in shop.read(queries.counts) if each.status == "pruned"] == [
+        ("pruned", 1, 0, 0)
+    ]
+    shop.tasks.resume(2)
+    shop.sql("UPDATE gsyncinvoke_tasks SET lease_until = 0 WHERE id IN (11, 14)")
+    shop.sql("UPDATE gsyncinvoke_shares SET lease_until = 0 WHERE task_id = 13")
+    shop.let_an_hour_pass()
+    shop.dispatcher()
+    for task_id in (11, 13):
+        assert (shop.wait_for(task_id).fail, shop.runs(task_id)) == (1, Counter({*range(10)} - {4}))
+    assert shop.wait_for(12).started_at >= shop.tasks.get(11).ended_at
+    assert [shop.wait_for(each).success for each in (2, 7, 9)] == [1, 1, 3]
+    shop.wait_for(14, "failed")
+    assert [each.in_doubt for each in shop.tasks.failures(14)] == [True]
+    assert (shop.tasks.get(16).status, shop.tasks.pause(17)) == ("pending", True)
+    gate.open()
+    shop.wait_for(17, "paused")
+    shop.tasks.resume(17)
+    for task_id in (15, 17):
+        shop.assert_each_ran_once(task_id, 10)
+    assert shop.wait_for(16).started_at >= shop.tasks.get(15).ended_at
+    assert old_web_worker.wait() == 0
+    assert [shop.wait_for(each).success for each in (18, 19)] == [1, 1]
+    assert Counter(each.item for each in shop.tries(0)) == {0: 3, 1: 2, 2: 2, 3: 2, 4: 1}
+    assert (shop.tasks.get(4).status, shop.tasks.retry(8)) == ("cancelled", 1)
+    assert "Traceback" not in old_dispatcher.output
+    shop.wait_for(8)
+    assert_counts_are_right(shop)
 
 
 @on_servers
-def test_a_role_that_may_not_alter_tables_is_told_to_migrate(shop, sandbox, released):
-    run_python(sandbox, FILL, released)
+def test_a_role_that_may_not_alter_tables_is_told_to_migrate(shop, sandbox, releases):
+    run_python(sandbox, FILL, releases["0.1"])
     url = sa.make_url(shop.url)
     role, rights = f"app_{url.database}", "SELECT, INSERT, UPDATE, DELETE"
     if url.get_backend_name() == "postgresql":

@@ -12,21 +12,22 @@ from databases import make_engine
 from harness import CLI, freeze, lines, need, wait_for_death, wait_until
 from tasking import LEASE, kill_at_once, on_servers, on_sqlite
 
+from gsyncinvoke.tasks._db import items
 from gsyncinvoke.tasks._db.database import Database
-from gsyncinvoke.tasks._db.items import Outcomes
-from gsyncinvoke.tasks._db.lease import Lease, take
-from gsyncinvoke.tasks._db.retrying import RetryingDatabase
-from gsyncinvoke.tasks._db.rows import fetch
+from gsyncinvoke.tasks._db.leases import Lease
+from gsyncinvoke.tasks._endings import NULL, TryError
+from gsyncinvoke.tasks._run.task_runner import TaskRunner
 
 
-def take_lease(shop, database, task_id):
-    """As a runner does, up to the first item."""
-    retrying = RetryingDatabase(database, "The test", lambda _: False)
-    row = retrying.run(lambda connection: fetch(connection, task_id))
-    row = take(retrying, row, "holder", shop.config.options[row.name], 10**6, suspect=False)
-    lease = Lease(retrying, row, 10**6)
-    lease.add_items(0, ["0"])
-    return lease
+def take_task(database, task_id):
+    """As a runner does, until it has started the first of two items."""
+    runner = TaskRunner(database, None, task_id, lambda: None)
+    runner._lease = Lease(runner.repeat, "holder", 1000, task_id)
+    runner._options = database.config.options["Count"]
+    source = runner._take(joins=False)
+    source.report(lambda connection, _: items.add(connection, task_id, 0, ["0", "1"]))
+    (item,) = source.commit([source.take(None)])
+    return source, item
 
 
 def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
@@ -37,7 +38,7 @@ def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
     gate.wait_for()
     late = shop.cli("run", task_id)
     assert (late.returncode, "live owner" in late.stderr) == (1, True)
-    shop.let_leases_pass(task_id, 5)
+    shop.let_leases_pass(5)
     gate.open()
     shop.assert_each_ran_once(task_id, 100)
     assert shop.column(task_id, "attempt") == 1
@@ -113,7 +114,7 @@ def test_a_retry_after_the_crash_limit_does_not_repeat_a_started_item(shop, gate
     runner = shop.runner()
     with shop.locked():
         freeze(runner.pid)
-    shop.sql("UPDATE gsyncinvoke_tasks SET crashes = 5")
+    shop.sql("UPDATE gsyncinvoke_shares SET crashes = 5")
     kill_at_once([runner])
     assert "crashed 6 times" in shop.wait_for(task_id, "failed").memo
     gate.open()
@@ -161,7 +162,7 @@ def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
         freeze(owner.pid)
     shop.dispatcher()
     shop.wait_for(task_id)
-    wait_until(lambda: shop.column(task_id, "tallied"))
+    wait_until(lambda: shop.column(task_id, "counted") == "done")
     before = shop.sql("SELECT * FROM gsyncinvoke_tasks")
     gate.open()
     owner.resume()
@@ -204,7 +205,7 @@ def test_bookkeeping_waits_out_a_lock_longer_than_the_lease(leased_shop, gate):
     gate.wait_for(2)
     with shop.locked():
         gate.open()
-        expiry = shop.column(task_id, "lease_until") / 1000
+        expiry = shop.lease_until() / 1000
         wait_until(lambda: time.time() > expiry + LEASE)
     shop.assert_each_ran_once(task_id, 50)
 
@@ -215,7 +216,7 @@ def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
     dispatchers = [shop.dispatcher() for _ in range(2)]
     gate.wait_for(2)
-    expiry = shop.column(task_id, "lease_until") / 1000
+    expiry = shop.lease_until() / 1000
     database.stop()
     try:
         gate.open()
@@ -230,7 +231,8 @@ def test_bookkeeping_waits_out_a_restart(leased_shop, database, gate):
 def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
     task_id = shop.submit()
     database = Database(shop.config, retries=True)
-    lease = take_lease(shop, database, task_id)
+    source, item = take_task(database, task_id)
+    source.record(item, TryError.final("no"))
     tries = []
     sa.event.listen(database.idle_connection().engine, "handle_error", tries.append)
     is_postgresql = shop.url.startswith("postgresql")
@@ -245,9 +247,10 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
             rival.exec_driver_sql("SET deadlock_timeout = '1h'")
         for number in range(20):
             rival.exec_driver_sql(
-                f"INSERT INTO gsyncinvoke_failures VALUES ({task_id}, {number}, '0', '0', false)"
+                "INSERT INTO gsyncinvoke_failures (task_id, number, item, error, in_doubt) "
+                f"VALUES ({task_id}, {number}, '0', '0', false)"
             )
-        saving = background(lease.save, {"fail": 1}, Outcomes([(0, "no", False)]))
+        saving = background(source.commit, [])
         wait_until(lambda: shop.sql(blocked))
         rival.exec_driver_sql(f"UPDATE gsyncinvoke_tasks SET priority = 1 WHERE id = {task_id}")
     saving.result()
@@ -259,7 +262,7 @@ def test_bookkeeping_is_repeated_after_a_deadlock(shop, background):
 def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
     task_id = shop.submit()
     database = Database(shop.config, retries=True)
-    answers = iter([False, True] * 10)
+    answers = iter([False, True] * 30)
 
     def run(*arguments, real=database.run, **options):
         result = real(*arguments, **options)
@@ -268,9 +271,11 @@ def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
         return result
 
     monkeypatch.setattr(database, "run", run)
-    lease = take_lease(shop, database, task_id)
-    lease.save({"fail": 1}, Outcomes([(0, "no", False)]))
-    lease.save({"success": 1}, Outcomes())
+    source, item = take_task(database, task_id)
+    source.record(item, TryError.final("no"))
+    (item,) = source.commit([source.take(None)])
+    source.record(item, NULL)
+    source.commit([])
     database.close()
     info = shop.tasks.get(task_id)
     assert (info.success, info.fail, len(shop.tasks.failures(task_id))) == (1, 1, 1)
@@ -286,7 +291,7 @@ def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, off
     first = sandbox.processes()
     clock = {"LD_PRELOAD": library[0], "FAKETIME": offset}
     shop.dispatcher(env={**clock, "TZ": "Asia/Tokyo"})
-    shop.let_leases_pass(task_id, 2)
+    shop.let_leases_pass(2)
     assert shop.column(task_id, "attempt") == 1
     kill_at_once(first)
     assert shop.wait_for(task_id).success == 9

@@ -1,105 +1,148 @@
-"""What a user can do to a task: pause, resume, cancel and retry."""
+"""What a user can do to tasks: pause, resume, cancel and retry."""
 
+from collections import defaultdict
 from typing import Any
 
 import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
-from .._model import CHANGES, TaskStatus
-from . import rows, sweep, totals
-from .schema import Tallied, failures, items, read_numbers, retries, tasks
+from .._model import Filter
+from . import failures, items, leases, rows, schema, states, sweep
+from .schema import Now, retries, tasks
+
+# It has not waited for its turn meanwhile, so it goes behind those that have.
+_DUE_FROM_NOW = sa.case((tasks.c.wake_at > Now(), tasks.c.wake_at), else_=Now())
+_FRESH: dict[str, Any] = {
+    **dict.fromkeys(("next_item", "crashes", "failed_tries", "run_at"), 0),
+    **dict.fromkeys(("memo", "wait_reason", "progress_done", "progress_total")),
+    **failures.NO_ERROR,
+    "wake_at": Now(),
+}
 
 
-def change(connection: sa.Connection, task_id: int, verb: str, config: QueueConfig) -> bool:
-    sources, target = CHANGES[verb]
-    row = rows.fetch(connection, task_id)
-    if verb == "pause" and row.lock_name is not None:
-        totals.lock(connection)
+def pause(connection: sa.Connection, task_id: int) -> bool:
+    if rows.fetch(connection, task_id).lock_name is not None:
+        sweep.lock(connection)
     row = rows.fetch(connection, task_id, lock=True)
-    if row.status not in sources:
+    if not states.allows(row, "pause"):
         return False
-    if verb == "pause" and row.open_lock is not None and row.started_at is None:
-        # The new step stops a runner that has just read the row, even if a resume follows.
-        rows.update(connection, row.id, open_lock=None, step=row.step + 1)
-        sweep.pass_on(connection, row.open_lock)
-    if verb == "cancel" and (options := config.options_for(row)) and options.on_end:
-        # The code that submitted it may have had none.
-        rows.update(connection, row.id, on_end=options.on_end)
-        row = rows.fetch(connection, task_id)
-    rows.set_status(connection, row, target, **({"memo": None} if verb == "resume" else {}))
+    states.move(connection, [row], "pause")
+    if row.open_lock is not None and row.started_at is None:
+        rows.update(connection, row.id, open_lock=None)
+        sweep.pass_on(connection, {row.open_lock})
     return True
 
 
-def retry(connection: sa.Connection, task_id: int, in_doubt: bool, config: QueueConfig) -> int:
-    totals.lock(connection)
+def resume(connection: sa.Connection, task_id: int) -> bool:
     row = rows.fetch(connection, task_id, lock=True)
-    _check_can_retry(row)
-    options = config.options.get(row.name)
-    returned = _settle(connection, row, options is not None and options.idempotent)
-    row = rows.fetch(connection, task_id)
-    chosen = [failures.c.task_id == row.id, sa.true() if in_doubt else ~failures.c.in_doubt]
-    count = connection.execute(sa.select(sa.func.count()).where(*chosen)).scalar_one()
-    if not count and (row.status == TaskStatus.DONE or row.is_job):
-        return 0
-    if row.task_key is not None:
-        other = connection.scalar(sa.select(tasks.c.id).where(tasks.c.open_key == row.task_key))
-        if other is not None:
-            raise ConfigError(f"Task {other} has the key of task {row.id}. Let it finish first.")
-    if not row.is_job:
-        _keep_only_items_to_run(connection, row, returned, chosen)
-    connection.execute(failures.delete().where(*chosen))
-    fresh: dict[str, Any] = {
-        **dict.fromkeys(("next_item", "crashes", "failed_tries", "run_at", "wake_at"), 0),
-        **dict.fromkeys(("started_items", "returned_items", "memo", "wait_reason", "ended_at")),
-    }
-    fresh.update(fail=row.fail - count, open_key=row.task_key)
-    rows.set_status(connection, row, TaskStatus.PENDING, **fresh)
-    return count
+    if not states.allows(row, "resume"):
+        return False
+    if not (row.is_job or row.held) and row.listed and row.success + row.fail == row.total:
+        leases.finish(connection, row)
+    else:
+        # Format 1 has no wake_at, and the sweep fills it in.
+        due = _DUE_FROM_NOW if row.wake_at or row.run_at <= row.now else 0
+        states.move(connection, [row], "resume", memo=None, wake_at=due)
+    return True
 
 
-def _check_can_retry(row: Any) -> None:
-    if row.tallied == Tallied.PRUNED:
+def cancel(connection: sa.Connection, found: list[Any], config: QueueConfig) -> int:
+    """The rows are locked. Returns how many it has changed."""
+    chosen = []
+    for row in found:
+        if states.allows(row, "cancel"):
+            if (options := config.options_for(row)) and options.on_end not in (None, row.on_end):
+                # The code that submitted it may have had none.
+                rows.update(connection, row.id, on_end=options.on_end)
+                row = rows.fetch(connection, row.id)
+            chosen.append(row)
+    states.move(connection, chosen, "cancel")
+    return len(chosen)
+
+
+def check_can_retry(connection: sa.Connection, row: Any, in_doubt: bool, only: Filter) -> None:
+    if states.state_of(row) is states.PRUNING:
         raise ConfigError(f"Task {row.id} is being pruned. Submit it again.")
-    if row.status not in CHANGES["retry"][0]:
+    if row.status not in ("done", "failed"):
         raise ConfigError(f"Task {row.id} is {row.status}. Retry a task that is done or failed.")
     if row.held:
         raise ConfigError(f"Task {row.id} still has running items. Retry it when they have ended.")
+    other = row.task_key is not None and rows.with_key(connection, row.task_key)
+    if other and _with_work(connection, [row], in_doubt, only):
+        raise ConfigError(f"Task {other} has the key of task {row.id}. Let it finish first.")
 
 
-def _settle(connection: sa.Connection, row: Any, idempotent: bool) -> set[int]:
-    """Take the task out of the totals, and account for the items that a crash left started.
+def retry(
+    connection: sa.Connection, found: list[Any], in_doubt: bool, only: Filter, config: QueueConfig
+) -> dict[int, int]:
+    """The rows are locked. Returns the number of failed items of each task that runs again."""
+    found = [_settle(connection, row, config) for row in found if states.allows(row, "retry")]
+    counts = retryable(connection, found, in_doubt, only)
+    by_count = defaultdict(list)
+    for row in found:
+        if row.id in counts:
+            by_count[counts[row.id]].append(row)
+            if not row.is_job:
+                _keep_only_items_to_run(connection, row, _chosen([row.id], in_doubt, only))
+    for count, alike in by_count.items():
+        states.move(connection, alike, "retry", fail=tasks.c.fail - count, **_FRESH)
+    failures.delete(connection, *_chosen(list(counts), in_doubt, only))
+    return counts
 
-    Returns the numbers of the other items that the row names, which are yet to run.
-    """
+
+def retryable(
+    connection: sa.Connection, found: list[Any], in_doubt: bool, only: Filter
+) -> dict[int, int]:
+    """Those that have something to run again, and whose key is free."""
+    found = [row for row in found if states.allows(row, "retry")]
+    counts, keys = _with_work(connection, found, in_doubt, only), {row.task_key for row in found}
+    query = sa.select(tasks.c.open_key).where(tasks.c.open_key.in_(keys - {None}))
+    taken = set(connection.scalars(query))
+    for row in found:
+        if row.task_key in taken:
+            counts.pop(row.id, None)
+        elif row.task_key is not None and row.id in counts:
+            taken.add(row.task_key)
+    return counts
+
+
+def _with_work(
+    connection: sa.Connection, found: list[Any], in_doubt: bool, only: Filter
+) -> dict[int, int]:
+    task_id, ids = schema.failures.c.task_id, [row.id for row in found]
+    query = sa.select(task_id, sa.func.count()).where(*_chosen(ids, in_doubt, only))
+    has_rest = (r.id for r in found if r.status == "failed" and not r.is_job and only.group is None)
+    counts = {row.task_id: row[1] for row in connection.execute(query.group_by(task_id))}
+    return dict.fromkeys(has_rest, 0) | counts
+
+
+def _chosen(ids: list[int], in_doubt: bool, only: Filter) -> list[Any]:
+    failed = schema.failures.c
+    chosen = [failed.task_id.in_(ids), sa.true() if in_doubt else ~failed.in_doubt]
+    if only.group is not None:
+        chosen.append(failed.traceback_id.in_(failures.in_group(only.group)))
+    return chosen
+
+
+def _settle(connection: sa.Connection, row: Any, config: QueueConfig) -> Any:
+    options = config.options.get(row.name)
     try:
-        started, returned = read_numbers(row.started_items), read_numbers(row.returned_items)
+        return items.settle_own_record(connection, row, bool(options and options.idempotent))
     except ValueError:
         raise ConfigError(
             f"Task {row.id}'s record of running items is damaged, so a retry could repeat one. "
             "Submit a new task for the items that are left."
         ) from None
-    if row.tallied:
-        totals.add(connection, [row], -1)
-        rows.update(connection, row.id, tallied=Tallied.NO.value)
-    if idempotent or not started:
-        return returned | started
-    rows.add_failures(connection, row.id, [(number, rows.CUT_OFF, True) for number in started])
-    rows.update(connection, row.id, fail=row.fail + len(started), started_items=None)
-    mine = retries.c.task_id == row.id
-    connection.execute(retries.delete().where(mine, retries.c.number.in_(started)))
-    return returned
 
 
-def _keep_only_items_to_run(
-    connection: sa.Connection, row: Any, returned: set[int], chosen: list[Any]
-) -> None:
+def _keep_only_items_to_run(connection: sa.Connection, row: Any, chosen: list[Any]) -> None:
     """The task then starts again at its lowest number."""
-    mine = retries.c.task_id == row.id
-    is_waiting = sa.exists().where(mine, retries.c.number == items.c.number)
-    has_run = [items.c.number < row.next_item, items.c.number.not_in(returned), ~is_waiting]
-    connection.execute(items.delete().where(items.c.task_id == row.id, *has_run))
+    stored, mine = schema.items, retries.c.task_id == row.id
+    is_waiting = sa.exists().where(mine, retries.c.number == stored.c.number)
+    has_run = stored.c.task_id == row.id, stored.c.number < row.next_item, ~is_waiting
+    connection.execute(stored.delete().where(*has_run))
     connection.execute(retries.delete().where(mine))
-    columns = [column.name for column in items.c]
-    again = sa.select(*(failures.c[name] for name in columns)).where(*chosen)
-    connection.execute(items.insert().from_select(columns, again))
+    columns = [column.name for column in stored.c]
+    again = sa.select(*(schema.failures.c[name] for name in columns)).where(*chosen)
+    connection.execute(stored.insert().from_select(columns, again))

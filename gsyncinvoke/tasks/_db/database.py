@@ -16,7 +16,7 @@ from .._config import QueueConfig
 from . import migration, schema
 from .engine import LIBPQ_DRIVERS, make_engine, unwatch, watch
 from .errors import SQLITE_LOCKED, describe, is_denied, is_lock_error, refuse_if_unencodable
-from .frequent import SQLITE
+from .statements import SQLITE
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]

@@ -1,147 +1,138 @@
-"""Taking jobs and saving their outcomes. A job that is held counts as started."""
+"""Taking jobs and saving their outcomes, in a transaction under the job runner's lease."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
-from .._model import ACTIVE, TaskStatus
-from . import rows
-from .frequent import Frequent
-from .polling import READY
-from .schema import IS_FREE, IS_HELD, IS_READY, Now, failures, tasks
-from .wakeup import Channel
+from .._endings import CUT_OFF, MAX_CRASHES, NULL, NoResult, TryError, Verdict
+from . import failures, rows, states
+from .schema import MYSQL, Now, constant, tasks
+from .statements import CompiledStatement, numbers
+from .wakeup import DISPATCHERS
 
-_COLUMNS = tasks.c["id", "name", "priority", "params", "lock_name", "failed_tries", "crashes"]
-_NEXT = Frequent(READY.with_only_columns(*_COLUMNS).with_for_update(skip_locked=True))
-_THIS = sa.select(*_COLUMNS).where(IS_READY, IS_FREE, tasks.c.id == sa.bindparam("id"))
-_BY_ID = tasks.update().where(tasks.c.id == sa.bindparam("job"))
-_RENEWED = {
-    "step": tasks.c.step + 1,
-    "lease_until": Now() + sa.bindparam("lease", type_=sa.BigInteger),
-}
-_TAKE = Frequent(
-    _BY_ID.values(
-        **rows.status_values(TaskStatus.RUNNING),
-        **_RENEWED,
-        held=1,
-        holder=sa.bindparam("me"),
-        attempt=tasks.c.attempt + 1,
-        started_at=sa.func.coalesce(tasks.c.started_at, Now()),
+_COLUMNS = [
+    *tasks.c["id", "status", "stage", "held", "holder", "is_job", "queue", "name", "owner"],
+    *tasks.c["lock_name", "on_end", "failed_tries", "crashes"],
+    sa.case((tasks.c.held == constant(0), tasks.c.params)).label("params"),
+]
+_SUCCEEDED = {"success": constant(1), "memo": sa.null(), **failures.NO_ERROR}
+
+
+def _these(size: int) -> Any:
+    return tasks.c.id.in_(numbers("job", size))
+
+
+def _finish(size: int, result: Any) -> Any:
+    values = states.values_for(states.RUNNING, "finish") | _SUCCEEDED
+    return tasks.update().where(_these(size)).values(**values, result=result)
+
+
+def _each_result(size: int) -> Any:
+    results = [sa.bindparam(f"text{at}", type_=sa.Text) for at in range(size)]
+    return sa.case(*zip(numbers("job", size), results, strict=True), value=tasks.c.id)
+
+
+_LOCK = CompiledStatement(
+    lambda size: sa.select(*_COLUMNS).where(_these(size)).with_for_update(skip_locked=True)
+)
+_TAKE = CompiledStatement(
+    lambda size: (
+        tasks.update()
+        .where(_these(size))
+        .values(states.values_for(states.READY, "take"))
+        .values(attempt=tasks.c.attempt + constant(1))
+        .values(started_at=sa.func.coalesce(tasks.c.started_at, Now()))
     )
 )
-_MINE = _BY_ID.where(tasks.c.held + 0 == 1, tasks.c.holder == sa.bindparam("me"))
-_RENEW = _MINE.values(_RENEWED)
-_SUCCEED = Frequent(
-    _MINE.values(
-        status=sa.case((tasks.c.status == "cancelled", "cancelled"), else_="done"),
-        ended_at=sa.func.coalesce(tasks.c.ended_at, Now()),
-        modified_at=Now(),
-        result=sa.bindparam("value"),
-        held=0,
-        success=1,
-        open_key=sa.null(),
-        memo=sa.null(),
-    )
-)
+_FINISH = CompiledStatement(lambda size: _finish(size, constant(NULL)))
+_FINISH_WITH_RESULTS = CompiledStatement(lambda size: _finish(size, _each_result(size)))
 
 
-@dataclass(frozen=True)
-class Failure:
-    """How a job's try ended, if not with a result."""
-
-    error: str = ""
-    in_doubt: bool = False
-    # Seconds until the next try. None if there is none.
-    delay: float | None = None
-    reason: str | None = None
-    # What to add to the job's count of failed tries, and of crashes.
-    tries: int = 0
-    crashes: int = 0
+def lock(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Any]:
+    """Those of the rows that nobody else has locked. A job that is not held comes with `params`."""
+    found = (_LOCK.select(connection, {}, job=part) for part in rows.in_parts(ids))
+    return {row.id: row for part in found for row in part}
 
 
-def take(
-    connection: sa.Connection, holder: str, ms: int, name: str, version: int, count: int
-) -> list[Any]:
-    """In a transaction, take up to `count` jobs of that name."""
-    wanted = {"name": name, "version": version, "is_job": 1, "limit": count}
-    return _hold(connection, holder, ms, _NEXT.select(connection, wanted))
+def take(connection: sa.Connection, ids: Sequence[int], holder: str) -> None:
+    for part in rows.in_parts(ids):
+        _TAKE.update(connection, {"holder": holder}, job=part)
 
 
-def take_one(connection: sa.Connection, holder: str, ms: int, job_id: int) -> list[Any]:
-    found = connection.execute(_THIS.with_for_update(), {"id": job_id})
-    return _hold(connection, holder, ms, list(found))
+def succeed(connection: sa.Connection, ended: list[tuple[Any, str | NoResult]]) -> None:
+    """Each is a job's row and its result, as JSON."""
+    plain, small = [], {}
+    room = rows.ALWAYS_FITS if connection.dialect.name in MYSQL else math.inf
+    for row, result in ended:
+        if isinstance(result, NoResult) or row.status != "running" or len(result) > room:
+            _succeed_alone(connection, row, result)
+        elif result == NULL:
+            plain.append(row.id)
+        else:
+            small[row.id], room = result, room - len(result)
+        if row.lock_name is not None:
+            DISPATCHERS.wake(connection)
+    for part in rows.in_parts(plain):
+        _FINISH.update(connection, {}, job=part)
+    for part in rows.in_parts(list(small)):
+        _FINISH_WITH_RESULTS.update(connection, {}, job=part, text=[small[each] for each in part])
 
 
-def _hold(connection: sa.Connection, holder: str, ms: int, found: list[Any]) -> list[Any]:
-    if found:
-        _TAKE.update(connection, *({"job": row.id, "me": holder, "lease": ms} for row in found))
-    return found
-
-
-def renew(connection: sa.Connection, holder: str, ms: int, ids: Collection[int]) -> None:
-    """In a transaction. A row that is locked is left out: nobody can end its lease either."""
-    free = sa.select(tasks.c.id).where(tasks.c.id.in_(ids)).with_for_update(skip_locked=True)
-    for job_id in connection.scalars(free).all():
-        connection.execute(_RENEW, {"job": job_id, "me": holder, "lease": ms})
-
-
-def finish(connection: sa.Connection, holder: str, ended: list[tuple[Any, str | Failure]]) -> None:
-    """Save each job's result, which is JSON, or its failure. It is safe to repeat."""
-    results = []
-    for job, outcome in ended:
-        if isinstance(outcome, str):
-            try:
-                rows.check_size(connection, outcome, "The job ran, but its result")
-                results.append({"job": job.id, "me": holder, "value": outcome})
-            except ConfigError as error:
-                outcome = Failure(str(error))
-        if isinstance(outcome, Failure):
-            _fail(connection, job.id, tasks.c.holder == holder, outcome)
-        if job.lock_name is not None:
-            Channel.TASKS.wake(connection)
-    if results:
-        _SUCCEED.update(connection, *results)
-
-
-def give_back_others(connection: sa.Connection, holder: str, known: Collection[int]) -> None:
-    """Undo a `take` that committed without the holder's hearing of it."""
-    mine = tasks.c.holder == holder
-    for job_id in set(connection.scalars(sa.select(tasks.c.id).where(IS_HELD, mine))) - {*known}:
-        _fail(connection, job_id, mine, Failure(delay=0))
-
-
-def abandon(connection: sa.Connection, lease: Any, failure: Failure) -> bool:
-    """In a transaction, end a job's try unless its holder has written since `lease` was read."""
-    return _fail(connection, lease.id, tasks.c.step == lease.step, failure)
-
-
-def _fail(connection: sa.Connection, job_id: int, fence: Any, failure: Failure) -> bool:
-    query = sa.select(tasks).where(tasks.c.id == job_id, tasks.c.held + 0 == 1, fence)
-    if (row := connection.execute(query.with_for_update()).first()) is None:
-        return False
-    values: dict[str, Any] = {
-        "held": 0,
-        "failed_tries": row.failed_tries + failure.tries,
-        "crashes": row.crashes + failure.crashes,
-    }
-    if failure.error or failure.delay is None:
-        values["memo"] = rows.error_json(connection, failure.error)
-    if failure.delay is not None:
-        status, keeps_status = TaskStatus.PENDING, row.status not in ACTIVE
-        values.update(wake_at=Now() + math.ceil(failure.delay * 1000), wait_reason=failure.reason)
+def _succeed_alone(connection: sa.Connection, row: Any, result: str | NoResult) -> None:
+    try:
+        rows.check_size(connection, result if isinstance(result, str) else "", "its result")
+    except ConfigError as error:
+        result = NoResult.because(error)
+    if isinstance(result, NoResult):
+        values = {"memo": rows.error_json(connection, result.memo)}
     else:
-        status, keeps_status = TaskStatus.FAILED, row.status == TaskStatus.CANCELLED
-        values["fail"] = 1
-        constants = map(sa.literal, (0, values["memo"], failure.in_doubt))
-        item = sa.select(tasks.c.id, tasks.c.params, *constants).where(tasks.c.id == job_id)
-        columns = ["task_id", "item", "number", "error", "in_doubt"]
-        connection.execute(failures.insert().from_select(columns, item))
-    if keeps_status:
-        rows.update(connection, job_id, **values)
-    else:
-        rows.set_status(connection, row, status, **values)
-    return True
+        values = {"result": result}
+    states.move(connection, [row], "finish", **(_SUCCEEDED | values))
+
+
+def put_back(connection: sa.Connection, found: list[Any]) -> None:
+    """For jobs that were taken and have certainly not started."""
+    states.move(connection, found, "put back", attempt=tasks.c.attempt - 1)
+    never = tasks.update().where(tasks.c.attempt == 0).values(started_at=None)
+    for part in rows.in_parts([row.id for row in found]):
+        connection.execute(never.where(tasks.c.id.in_(part)))
+
+
+def fail(connection: sa.Connection, ended: list[tuple[Any, TryError, Verdict]]) -> None:
+    errors = []
+    for row, error, verdict in ended:
+        values: dict[str, Any] = {"crashes": row.crashes + error.crashed}
+        reason = (
+            "it raised SlowDown" if error.slow_down is not None else "it waits for its next try"
+        )
+        if verdict.is_failure:
+            values.update(failures.describe(connection, row.name, error))
+            values.update(memo=values["error"], failed_tries=row.failed_tries + 1)
+            errors.append((row.name, error, verdict.delay is None))
+        if verdict.delay is None:
+            failures.add(connection, row, [(0, error)])
+            states.move(connection, [row], "fail", fail=1, **values)
+        else:
+            values.update(wake_at=Now() + math.ceil(verdict.delay * 1000), wait_reason=reason)
+            states.move(connection, [row], "hand back", **values)
+    failures.remember(connection, errors)
+
+
+def cut_off(connection: sa.Connection, found: list[Any], repeatable: Collection[int]) -> None:
+    """For jobs whose runner stopped while it held them."""
+    again = [row for row in found if row.id in repeatable and row.crashes + 1 < MAX_CRASHES]
+    states.move(connection, again, "put back", crashes=tasks.c.crashes + 1)
+    errors = {row: CUT_OFF._replace(in_doubt=row.id not in repeatable) for row in found}
+    fail(connection, [(row, errors[row], Verdict(None)) for row in errors.keys() - again])
+
+
+def report(connection: sa.Connection, job_id: int, progress: tuple[int, int]) -> None:
+    rows.update(connection, job_id, progress_done=progress[0], progress_total=progress[1])
+
+
+def deleted(connection: sa.Connection, ids: list[int]) -> set[int]:
+    parts = (sa.select(tasks.c.id).where(tasks.c.id.in_(part)) for part in rows.in_parts(ids))
+    return set(ids).difference(*map(connection.scalars, parts))

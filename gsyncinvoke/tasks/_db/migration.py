@@ -8,12 +8,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.schema import CreateColumn, CreateIndex, CreateSchema, CreateTable, DropIndex
+from sqlalchemy.schema import CreateColumn, CreateSchema, CreateTable, DropIndex
 
 from ..._core.errors import ConfigError
+from .._config import DEFAULT_QUEUE
 from . import schema
 
-# Format 1 takes the same locks.
+# Of formats 1 and 2.
+_DROPPED_INDEXES = [
+    f"gsyncinvoke_tasks_{name}"
+    for name in (
+        *("next", "held", "owner", "owner_status", "status", "waiting", "ready", "blocked"),
+        *("tallied", "name", "name_status", "owned", "owned_name", "owned_status"),
+    )
+]
+# Format 2's sums. The table stays, because that release's running processes still use it.
+_OLD_TOTALS = "gsyncinvoke_totals"
+# Every format takes the same locks.
 _POSTGRESQL_LOCK = 0x6773796E63
 _MYSQL_LOCK = "gsyncinvoke_schema"
 _POSTGRESQL_NAMESPACE = f"""
@@ -78,39 +89,70 @@ def _difference(connection: sa.Connection, dialect: sa.Dialect) -> Iterator[Any]
     if namespace is not None and not has_namespace:
         yield CreateSchema(namespace)
     existing = inspector.get_table_names(namespace) if has_namespace else []
-    for original in schema.metadata.sorted_tables:
-        table = original.to_metadata(copies, schema=namespace)  # type: ignore[arg-type]
-        indexes: set[str | None] = set()
+    tables = {
+        table: table.to_metadata(copies, schema=namespace)  # type: ignore[arg-type]
+        for table in schema.metadata.sorted_tables
+    }
+    indexes: set[str | None] = set()
+    for table in tables.values():
+        columns = set(table.c.keys())
         if table.name not in existing:
             yield CreateTable(table)
         else:
-            indexes = {each["name"] for each in inspector.get_indexes(table.name, namespace)}
-            yield from _add_columns(table, inspector, dialect)
-        for index in sorted(table.indexes, key=lambda index: str(index.name)):
-            if index.name not in indexes:
-                yield CreateIndex(index)
-        for name in schema.DROPPED_INDEXES:
-            if name in indexes:
-                yield DropIndex(sa.Index(name, table.c.id))
-    versions = copies.tables[
-        f"{namespace}.{schema.versions.name}" if namespace else schema.versions.name
-    ]
-    is_new = stored_version(connection) is None
-    yield (versions.insert() if is_new else versions.update()).values(version=schema.VERSION)
+            columns = {each["name"] for each in inspector.get_columns(table.name, namespace)}
+            indexes |= {each["name"] for each in inspector.get_indexes(table.name, namespace)}
+        yield from _add_columns(table, columns, dialect)
+    for name in _DROPPED_INDEXES:
+        if name in indexes:
+            yield DropIndex(sa.Index(name, tables[schema.tasks].c.id))
+    if (version := stored_version(connection)) is not None:
+        yield from _convert(tables[schema.tasks], tables[schema.counts], _OLD_TOTALS in existing)
+    for name, index in schema.INDEXES.items():
+        if schema.index_name(name) not in indexes:
+            yield _create_index(schema.index_name(name), index, tables[index.table], dialect)
+    versions = tables[schema.versions]
+    write = versions.insert() if version is None else versions.update()
+    yield write.values(version=schema.VERSION)
 
 
-def _add_columns(table: sa.Table, inspector: sa.Inspector, dialect: sa.Dialect) -> list[str]:
-    existing = {each["name"] for each in inspector.get_columns(table.name, table.schema)}
-    clauses = [
-        f"ADD COLUMN {CreateColumn(column).compile(dialect=dialect)}"
-        for column in table.columns
-        if column.name not in existing
-    ]
+def _add_columns(table: sa.Table, existing: set[str], dialect: sa.Dialect) -> list[str]:
+    new = {each.name: str(CreateColumn(each).compile(dialect=dialect)) for each in table.columns}
+    if dialect.name in schema.MYSQL and table.name == schema.tasks.name:
+        for flag in schema.FLAGS:
+            new[flag.name] = f"{flag.name} BOOL AS ({flag.condition}) VIRTUAL"
+    clauses = [f"ADD COLUMN {text}" for name, text in new.items() if name not in existing]
     # SQLite adds one column at a time. MySQL may copy the table for each statement.
     if clauses and dialect.name != "sqlite":
         clauses = [", ".join(clauses)]
     name = dialect.identifier_preparer.format_table(table)
     return [f"ALTER TABLE {name} {clause}" for clause in clauses]
+
+
+def _convert(tasks: sa.Table, counts: sa.Table, has_totals: bool) -> Iterator[Any]:
+    """What cannot wait for the sweep, which converts the other rows. Each is safe to repeat."""
+    is_old = tasks.c.status == "pending", tasks.c.held == 0, tasks.c.stage < schema.Stage.WAITING
+    yield tasks.update().where(*is_old).values(stage=tasks.c.stage + schema.Stage.WAITING.value)
+    if has_totals:
+        was_half_pruned = sa.column("tallied") == 2
+        yield tasks.update().where(was_half_pruned).values(stage=schema.Stage.PRUNING.value)
+        names = "name", "status", "tasks", "success", "fail"
+        totals = sa.table(_OLD_TOTALS, *map(sa.column, names), schema=tasks.schema)
+        pruned = sa.select(totals, sa.literal(0), schema.constant(DEFAULT_QUEUE), sa.literal(0))
+        yield counts.delete()
+        yield counts.insert().from_select(
+            [*names, "is_job", "queue", "version"], pruned.where(totals.c.status == schema.PRUNED)
+        )
+
+
+def _create_index(name: str, index: schema.Index, table: sa.Table, dialect: sa.Dialect) -> str:
+    columns, where = index.columns, index.where
+    if dialect.name in schema.MYSQL:
+        columns, where = ", ".join(filter(None, [index.first_in_mysql, columns])), ""
+    elif dialect.name == "postgresql" and index is schema.INDEXES["backlog"]:
+        # The order in which Python sorts names.
+        columns = columns.replace("name", 'name COLLATE "C"')
+    on = f"{dialect.identifier_preparer.format_table(table)} ({columns})"
+    return f"CREATE {'UNIQUE ' * index.is_unique}INDEX {name} ON {on}{where and ' WHERE '}{where}"
 
 
 def _namespace(connection: sa.Connection) -> str | None:

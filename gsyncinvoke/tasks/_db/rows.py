@@ -1,47 +1,53 @@
-"""Adding a task's row, reading it, and changing its status."""
+"""Adding a task's row and reading it, and the statements that differ between the databases."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from ..._core.errors import ConfigError
-from .._model import FINISHED, TaskStatus
+from .._config import DEFAULT_QUEUE
+from .._model import TaskStatus
 from .._values import not_found
-from .frequent import Frequent
-from .schema import MYSQL, Now, Stage, failures, items, shares, tasks
-from .wakeup import Channel
+from .schema import MYSQL, Now, Stage, constant, tasks
+from .statements import CompiledStatement, number
+from .wakeup import DISPATCHERS, Channel
 
-_FETCH = sa.select(tasks, Now().label("now")).where(tasks.c.id == sa.bindparam("id"))
+T = TypeVar("T")
+
+#: All of a task's row but the values that can be large, and the time.
+BRIEF = sa.select(
+    *(each for each in tasks.c if each.name not in ("params", "result", "memo", "messages")),
+    Now().label("now"),
+)
+_FETCH = BRIEF.where(tasks.c.id == sa.bindparam("id"))
 _FETCH_LOCKED = _FETCH.with_for_update()
-_NEW = {"status": TaskStatus.PENDING.value, "created_at": Now(), "modified_at": Now()}
-_INSERT = Frequent(tasks.insert().values(_NEW))
-_INSERT_AND_NOTIFY = {
-    channel: tasks.insert()
-    .values(_NEW)
-    .returning(tasks.c.id, sa.literal_column(f"pg_notify('{channel.value}', '')::text"))
-    for channel in Channel
+_START = number("start") + number("from_now") * Now()
+_NEW = {
+    "status": constant(TaskStatus.PENDING.value),
+    "created_at": Now(),
+    "modified_at": Now(),
+    "run_at": _START,
+    "wake_at": sa.case((Now() < _START, _START), else_=Now()),
 }
+_PLAIN_INSERT = tasks.insert().values(_NEW)
+_INSERT = CompiledStatement(lambda _: _PLAIN_INSERT)
+_INSERT_AND_NOTIFY = _PLAIN_INSERT.returning(
+    tasks.c.id, sa.cast(sa.func.pg_notify(sa.bindparam("channel", type_=sa.Text), ""), sa.Text)
+)
 _INSERTS: dict[str, Any] = {"sqlite": sqlite.insert, "postgresql": postgresql.insert}
 _INSERT_UNLESS_KEY = {
     name: insert(tasks).values(_NEW).on_conflict_do_nothing(index_elements=["open_key"])
     for name, insert in _INSERTS.items()
 }
 _WITH_KEY = sa.select(tasks.c.id).where(tasks.c.open_key == sa.bindparam("key"))
-# The item is copied by the server, so that the statement is small however large the item is.
-_ADD_FAILURE = failures.insert().from_select(
-    ["task_id", "number", "item", "error", "in_doubt"],
-    sa.select(
-        items, sa.bindparam("text", type_=sa.Text), sa.bindparam("doubt", type_=sa.Boolean)
-    ).where(items.c.task_id == sa.bindparam("task"), items.c.number == sa.bindparam("place")),
-)
 # Room in a packet for the statement around a value.
 _STATEMENT_SIZE = 2**14
-# A value of this length fits in a packet of 64 KiB, even if every character is escaped.
+#: A value of this length fits in a packet of 64 KiB, even if every character is escaped.
 ALWAYS_FITS = 24_000
-
-CUT_OFF = "The task's process stopped while it ran."
+_LONGEST_LIST = 500
 
 
 def fetch(connection: sa.Connection, task_id: int, *, lock: bool = False) -> Any:
@@ -51,50 +57,32 @@ def fetch(connection: sa.Connection, task_id: int, *, lock: bool = False) -> Any
     return row
 
 
-def update(connection: sa.Connection, task_id: int, **values: Any) -> None:
-    connection.execute(tasks.update().where(tasks.c.id == task_id).values(values))
+def update(connection: sa.Connection, ids: int | Sequence[int], **values: Any) -> None:
+    for part in in_parts([ids] if isinstance(ids, int) else ids):
+        connection.execute(tasks.update().where(tasks.c.id.in_(part)).values(values))
 
 
-def touch(connection: sa.Connection, task_id: int) -> None:
-    """Return only if the task's row can be written."""
-    update(connection, task_id, crashes=tasks.c.crashes)
-
-
-def status_values(status: TaskStatus) -> dict[str, Any]:
-    values = {"status": status.value, "modified_at": Now(), "stage": Stage.WAITING.value}
-    return {**values, "open_key": None, "ended_at": Now()} if status in FINISHED else values
-
-
-def set_status(connection: sa.Connection, row: Any, status: TaskStatus, **values: Any) -> None:
-    """The caller must have locked the row."""
-    update(connection, row.id, **status_values(status), **values)
-    after_status(connection, row, status)
-
-
-def after_status(connection: sa.Connection, row: Any, status: TaskStatus) -> None:
-    """All that belongs in the transaction that gives a task this status."""
-    if row.held and row.holder is None:
-        mark_shares_stale(connection, row.id)
-    if status in FINISHED and row.on_end:
-        job = json.loads(row.on_end)
-        params = json.dumps({job.pop("argument"): row.id})
-        submit(connection, {**job, "is_job": 1, "params": params, "owner": row.owner})
-    if status == TaskStatus.PENDING or row.lock_name is not None:
-        Channel.TASKS.wake(connection)
-
-
-def mark_shares_stale(connection: sa.Connection, task_id: int) -> None:
-    connection.execute(shares.update().where(shares.c.task_id == task_id).values(is_stale=1))
+def in_parts(values: Sequence[T]) -> list[Sequence[T]]:
+    """Lists that are short enough for one statement."""
+    return [values[at : at + _LONGEST_LIST] for at in range(0, len(values), _LONGEST_LIST)]
 
 
 def submit(connection: sa.Connection, row: dict[str, Any]) -> int:
-    channel = channel_for(row)
-    if connection.dialect.name == "postgresql" and row.get("task_key") is None:
-        task_id = connection.execute(_INSERT_AND_NOTIFY[channel], _new_values(row)).scalar_one()
-        channel.wake(connection, has_notified=True)
-        return int(task_id)
+    """On a connection of our own, and in a transaction that may do more."""
     task_id = insert(connection, row)
-    channel.wake(connection)
+    channel_for(row).wake(connection)
+    return task_id
+
+
+def submit_alone(connection: sa.Connection, row: dict[str, Any]) -> int:
+    """In one statement, which commits by itself. The task has no key."""
+    channel = channel_for(row)
+    if connection.dialect.name == "postgresql" and channel.is_time_to_notify():
+        values = {**_new_values(row), "channel": channel.name}
+        task_id = int(connection.execute(_INSERT_AND_NOTIFY, values).scalar_one())
+    else:
+        task_id = insert(connection, row)
+    channel.wake(connection, has_notified=True)
     return task_id
 
 
@@ -103,22 +91,20 @@ def with_key(connection: sa.Connection, key: str) -> int | None:
 
 
 def channel_for(row: dict[str, Any]) -> Channel:
-    return Channel.JOBS if row["is_job"] and _is_ready(row) else Channel.TASKS
+    is_for_runners = row["is_job"] and _is_ready(row)
+    return Channel.of_queue(row.get("queue", DEFAULT_QUEUE)) if is_for_runners else DISPATCHERS
 
 
 def _is_ready(row: dict[str, Any]) -> bool:
-    return not row.get("run_at") and row.get("lock_name") is None
+    return not (row.get("run_at") or row.get("delay")) and row.get("lock_name") is None
 
 
 def _new_values(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **row,
-        "open_key": row.get("task_key"),
-        "stage": (Stage.READY if _is_ready(row) else Stage.WAITING).value,
-        "wake_at": row.get("run_at", 0),
-        "listed": row["is_job"],
-        "total": row["is_job"],
-    }
+    values = {**row, "open_key": row.get("task_key"), "listed": row["is_job"]}
+    run_at, delay = values.pop("run_at", 0), values.pop("delay", 0)
+    values.update(start=delay or run_at, from_now=1 if delay else 0, total=row["is_job"])
+    values["stage"] = (Stage.READY if _is_ready(row) else Stage.WAITING).value
+    return values
 
 
 def insert(connection: sa.Connection, row: dict[str, Any], **options: Any) -> int:
@@ -156,21 +142,30 @@ def insert_if_missing(connection: sa.Connection, table: sa.Table, values: dict[s
         connection.execute(_INSERTS[dialect](table).values(values).on_conflict_do_nothing())
 
 
-def add_failures(
-    connection: sa.Connection, task_id: int, failed: list[tuple[int, str, bool]]
+def insert_or_add(
+    connection: sa.Connection,
+    table: sa.Table,
+    new: list[dict[str, Any]],
+    added: Sequence[str],
+    replaced: Sequence[str] = (),
 ) -> None:
-    """Each is an item's number, its error, and whether it is in doubt."""
-    parameters = [
-        {"task": task_id, "place": number, "text": error_json(connection, error), "doubt": doubt}
-        for number, error, doubt in failed
-    ]
-    if parameters:
-        connection.execute(_ADD_FAILURE, parameters)
+    """Where a row with that key exists, only add to some of its columns and replace some."""
+    is_mysql = connection.dialect.name in MYSQL
+    statement: Any = (mysql.insert if is_mysql else _INSERTS[connection.dialect.name])(table)
+    given = statement.inserted if is_mysql else statement.excluded
+    changes = {name: table.c[name] + given[name] for name in added}
+    changes.update((name, given[name]) for name in replaced)
+    if is_mysql:
+        statement = statement.on_duplicate_key_update(changes)
+    else:
+        statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+    if new:
+        connection.execute(statement, new)
 
 
 def error_json(connection: sa.Connection, error: str) -> str:
-    """As much of the error as the server takes."""
-    while _packet_limit_passed(connection, text := json.dumps(error)):
+    """As much of the error as the server takes, several times in one statement."""
+    while _packet_limit_passed(connection, 4 * (text := json.dumps(error))):
         error = error[: len(error) // 2]
     return text
 
@@ -185,7 +180,7 @@ def check_size(connection: sa.Connection, text: str, what: str) -> None:
 
 
 def _packet_limit_passed(connection: sa.Connection, text: str) -> int:
-    if connection.dialect.name not in MYSQL or len(text) <= ALWAYS_FITS:
+    if len(text) <= ALWAYS_FITS or connection.dialect.name not in MYSQL:
         return 0
     limit: int = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
     escaped = len(text) + sum(map(text.count, "\\\"'"))

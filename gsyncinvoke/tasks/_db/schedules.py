@@ -13,7 +13,7 @@ from .._config import QueueConfig
 from .._schedule import Schedule
 from .._values import from_milliseconds
 from . import rows
-from .schema import Now, schedules, tasks
+from .schema import IS_HELD, Now, schedules, tasks
 
 # If the clock goes back by less, no tick comes twice. If by more, the clock was wrong before, and
 # a schedule starts again from now.
@@ -114,8 +114,7 @@ def _submit(connection: sa.Connection, row: Any, new: dict[str, Any]) -> tuple[i
         tasks.c.is_job == new["is_job"],
         tasks.c.version <= new["version"],
     )
-    is_running = tasks.c.held == 1
-    last = sa.select(tasks.c.id).where(tasks.c.id == row.last_task_id, can_go_on | is_running)
+    last = sa.select(tasks.c.id).where(tasks.c.id == row.last_task_id, can_go_on | IS_HELD)
     if row.last_task_id is not None and connection.scalar(last):
         return row.last_task_id, False
     task_id = rows.submit(connection, new)

@@ -1,22 +1,24 @@
 """The tables. A change here needs a new VERSION.
 
 A new column needs a default that is right for the rows of an earlier release, because that release
-may still be writing rows after the migration.
+may still be writing rows after the migration. For the same reason, no column is dropped or renamed.
 """
 
 import enum
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import visitors
 from sqlalchemy.sql.expression import FunctionElement
 
+from .._config import DEFAULT_QUEUE
 from .._model import TaskStatus
 from .._values import LONGEST_LABEL
 
-VERSION = 2
+VERSION = 3
 MYSQL = ("mysql", "mariadb")
 
 _CLOCKS = {
@@ -54,25 +56,32 @@ class _Utf8Bytes(sa.TypeDecorator[str]):
 
 
 class Stage(enum.IntEnum):
-    """Where a pending task stands. Only the sweep moves a task out of WAITING or BLOCKED."""
+    """What a task waits for, beside its status. `states` has the meanings.
 
-    WAITING = 0  # for `wake_at`
-    READY = 1
-    BLOCKED = 2  # behind another task with the same lock
+    Format 2 used 0, 1 and 2 for the first three. So its dispatchers see no work in this format.
+    """
 
-
-class Tallied(enum.IntEnum):
-    """Whether a task is counted in `totals`."""
-
-    NO = 0
-    YES = 1
-    PRUNED = 2  # and its rows are being deleted
+    WAITING = 3
+    READY = 4
+    BLOCKED = 5
+    NONE = 6
+    PRUNING = 7
 
 
-# The status in `totals` of the tasks that have been deleted.
+class Held(enum.IntEnum):
+    """Who runs a task now."""
+
+    NOBODY = 0
+    # It keeps its lease in the task's own row, unless the task is spread.
+    EARLIER_RELEASE = 1
+    LEASES = 2
+
+
+#: The status in `counts` of the tasks that have been deleted.
 PRUNED = "pruned"
 
 _LABEL = sa.String(LONGEST_LABEL).with_variant(_Utf8Bytes(4 * LONGEST_LABEL), *MYSQL)
+_STATUS = sa.String(16)
 _JSON = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 
 metadata = sa.MetaData()
@@ -87,21 +96,33 @@ def _counts(*names: str, default: str = "0") -> list[sa.Column[int]]:
     return [sa.Column(n, sa.BigInteger, nullable=False, server_default=default) for n in names]
 
 
+def _optional(*names: str) -> list[sa.Column[int]]:
+    return [sa.Column(name, sa.BigInteger) for name in names]
+
+
 def _keys(*names: str) -> list[sa.Column[int]]:
     return [sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False) for name in names]
 
 
 def _progress() -> list[sa.Column[Any]]:
-    """Items start in the order of their numbers. Each item below next_item has its outcome, unless
-    it is in started_items (marked before `do`), in returned_items (yet to run) or in `retries`."""
     return [
         *_counts("success", "fail", "next_item"),
+        # Crashes with no progress in between, and failed tries with no success in between.
+        *_counts("crashes", "failed_tries", "modified_at"),
+        # The rest is a lease's. In a task's row, only an earlier release writes it.
+        # If the holder dies, the started items are in doubt and the returned ones run again.
         sa.Column("started_items", _JSON),
         sa.Column("returned_items", _JSON),
-        # Crashes with no progress in between, and failed tries with no success in between.
-        *_counts("crashes", "failed_tries"),
-        # `attempt` rises each time that the lease is taken, and `step` with each write under it.
-        *_counts("attempt", "step", "lease_until", "modified_at"),
+        *_counts("step", "lease_until"),
+    ]
+
+
+def _error(*, nullable: bool = True) -> list[sa.Column[Any]]:
+    """`messages` fills the gaps in the traceback. It is NULL if `error` tells what it would be."""
+    return [
+        sa.Column("error", _JSON, nullable=nullable),
+        *_optional("traceback_id"),
+        sa.Column("messages", _JSON),
     ]
 
 
@@ -111,6 +132,7 @@ tasks = _table(
     "tasks",
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
     sa.Column("name", _LABEL, nullable=False),
+    sa.Column("queue", _LABEL, nullable=False, server_default=DEFAULT_QUEUE),
     sa.Column("owner", _LABEL),
     sa.Column("task_key", _LABEL),
     # The key while the task is unfinished, and NULL afterwards.
@@ -118,75 +140,33 @@ tasks = _table(
     sa.Column("lock_name", _LABEL),
     # The lock's name from when it is this task's turn until the task has finished and is not held.
     sa.Column("open_lock", _LABEL),
-    sa.Column("status", sa.String(16), nullable=False),
+    # Its state. Only `states` writes these.
+    sa.Column("status", _STATUS, nullable=False),
+    *_counts("stage", "held"),
+    # Of a job that is held. A task's holders are in `leases`.
+    sa.Column("holder", _LABEL),
     *_counts("version", default="1"),
-    *_counts("is_job", "priority", "run_at", "stage", "tallied", "listed", "total"),
-    # No item starts before this time.
+    # `attempt` is the number of times that it has been taken.
+    *_counts("is_job", "priority", "run_at", "listed", "total", "attempt"),
+    # When it is due, or became due. Within one priority, tasks start in this order.
     *_counts("wake_at"),
     sa.Column("wait_reason", sa.Text),
+    # Each item below next_item has its outcome, unless a lease or `retries` has it.
     *_progress(),
-    # A task that is held and has no holder is held by its rows in `shares`.
-    *_counts("held"),
-    sa.Column("holder", _LABEL),
-    *_counts("created_at"),
-    sa.Column("started_at", sa.BigInteger),
-    sa.Column("ended_at", sa.BigInteger),
+    *_optional("progress_done", "progress_total"),
+    # The status and the counters with which it is included in `counts`.
+    sa.Column("counted", _STATUS),
+    *_counts("counted_success", "counted_fail", "created_at"),
+    *_optional("started_at", "ended_at"),
     sa.Column("on_end", sa.Text),
     sa.Column("memo", _JSON),
+    *_error(),
     sa.Column("params", _JSON, nullable=False),
     sa.Column("result", _JSON),
     sa.CheckConstraint(sa.column("status").in_([status.value for status in TaskStatus])),
     # An id is never used twice, even after a prune.
     sqlite_autoincrement=True,
 )
-
-
-def _is(column: sa.Column[Any], literal: object) -> sa.ColumnElement[bool]:
-    """A planner uses a partial index only if it sees the value in the statement."""
-    return column == sa.literal_column(str(literal))
-
-
-def _pending_at(stage: Stage) -> sa.ColumnElement[bool]:
-    return _is(tasks.c.status, "'pending'") & _is(tasks.c.stage, stage.value)
-
-
-IS_WAITING, IS_READY, IS_BLOCKED = map(_pending_at, Stage)
-IS_HELD = _is(tasks.c.held, 1)
-# `+ 0` keeps MySQL's planner off this column's index, which all the finished tasks share.
-IS_FREE = _is(tasks.c.held + sa.literal_column("0"), 0)  # type: ignore[arg-type]
-
-
-def _index(name: str, *columns: Any, where: Any = None, unique: bool = False) -> None:
-    """MySQL has no partial index, so the columns must serve without `where` too."""
-    name = f"gsyncinvoke_tasks_{name}"
-    sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
-
-
-def by_index(query: "sa.Select[Any]", name: str) -> "sa.Select[Any]":
-    """MySQL may prefer an index that gives the order, and read past any number of other tasks."""
-    for dialect in MYSQL:
-        query = query.with_hint(tasks, f"FORCE INDEX (gsyncinvoke_tasks_{name})", dialect)
-    return query
-
-
-_c = tasks.c
-_index("waiting", _c.status, _c.stage, _c.wake_at, _c.id, where=IS_WAITING)
-_index("ready", _c.status, _c.stage, _c.name, _c.priority.desc(), _c.id, where=IS_READY)
-_index("blocked", _c.lock_name, _c.status, _c.stage, _c.id, where=IS_BLOCKED)
-_index("open_lock", _c.open_lock, where=_c.open_lock.is_not(None), unique=True)
-_index("is_held", _c.held, where=IS_HELD)
-_index("tallied", _c.tallied, _c.ended_at)
-_index("status", _c.status, _c.id)
-_index("name", _c.name, _c.id)
-_index("name_status", _c.name, _c.status, _c.id)
-_index("owned", _c.owner, _c.id, where=_c.owner.is_not(None))
-_index("owned_name", _c.owner, _c.name, _c.status, _c.id, where=_c.owner.is_not(None))
-_index("owned_status", _c.owner, _c.status, _c.id, where=_c.owner.is_not(None))
-
-# Format 1 has these, and the indexes above take their place.
-DROPPED_INDEXES = [
-    f"gsyncinvoke_tasks_{name}" for name in ("next", "held", "owner", "owner_status")
-]
 
 items = _table(
     "items",
@@ -195,29 +175,48 @@ items = _table(
     sqlite_with_rowid=False,
 )
 
+# A job that has failed has one, with its parameters as the item.
 failures = _table(
     "failures",
     *_keys("task_id", "number"),
     sa.Column("item", _JSON, nullable=False),
-    sa.Column("error", _JSON, nullable=False),
+    *_error(nullable=False),
     sa.Column("in_doubt", sa.Boolean, nullable=False),
     sqlite_with_rowid=False,
 )
 
-# Items that wait for another try, or that a share gave back (with no tries). A row stays until its
+# Each distinct way to fail, with gaps in place of the exceptions' messages.
+tracebacks = _table(
+    "tracebacks",
+    *_keys("id"),
+    # The same for all that have one `kind` (the exception's class) and `place` (file and line).
+    *_counts("group_id"),
+    sa.Column("kind", _JSON, nullable=False),
+    sa.Column("place", _JSON, nullable=False),
+    sa.Column("name", _LABEL, nullable=False),
+    sa.Column("in_doubt", sa.Boolean, nullable=False),
+    sa.Column("stack", _JSON, nullable=False),
+    # The start of the last error's text.
+    sa.Column("sample", _JSON, nullable=False),
+    # `failures` is the number of rows in that table that refer to this one.
+    *_counts("failures", "first_at", "last_at"),
+)
+
+# Items that wait for another try, or that a lease gave back (with no tries). A row stays until its
 # item has an outcome.
 retries = _table(
     "retries",
     *_keys("task_id", "number"),
     *_counts("tries", "due_at"),
-    sa.Column("share_id", sa.BigInteger),
-    sa.Index("gsyncinvoke_retries_due", "task_id", "due_at", "number"),
+    # The lease that has taken it.
+    *_optional("share_id"),
+    *_error(),
     sqlite_with_rowid=False,
 )
 
-# One process's part in a spread task: it runs the items from next_item to before end_item. Its
-# counters are those that it has not yet added to the task's.
-shares = _table(
+# One runner's right to run some jobs (with the task id 0), or a task's items from next_item to
+# before end_item. Its counters are those that it has not yet added to the task's.
+leases = _table(
     "shares",
     *_keys("task_id", "id"),
     sa.Column("holder", _LABEL, nullable=False),
@@ -238,8 +237,12 @@ schedules = _table(
     sa.Column("tz", sa.Text, nullable=False),
     # Every tick up to this time has been submitted or skipped.
     *_counts("checked_at"),
-    sa.Column("last_run_at", sa.BigInteger),
-    sa.Column("last_task_id", sa.BigInteger),
+    *_optional("last_run_at", "last_task_id"),
+    # The ticks that have been skipped since the last run.
+    *_counts("skipped"),
+    *_optional("skipped_at"),
+    # The row that the newest dispatcher submits.
+    sa.Column("submission", _JSON),
 )
 
 dispatchers = _table(
@@ -247,17 +250,117 @@ dispatchers = _table(
     sa.Column("id", _LABEL, primary_key=True),
     sa.Column("host", _LABEL, nullable=False),
     *_counts("pid", "processes", "job_workers", "started_at", "alive_until"),
-    # The version of each task and job that it has, as a JSON object.
+    # JSON objects: the version of each task and job that it has, and each named queue's workers.
     sa.Column("versions", _JSON, nullable=False),
+    sa.Column("queues", _JSON),
 )
 
-# The sums over the tasks that are tallied.
-totals = _table(
-    "totals",
+# Sums over the tasks, as the sweep last saw each of them.
+counts = _table(
+    "counts",
+    *_keys("is_job"),
+    sa.Column("queue", _LABEL, primary_key=True),
     sa.Column("name", _LABEL, primary_key=True),
-    sa.Column("status", sa.String(16), primary_key=True),
+    *_keys("version"),
+    sa.Column("status", _STATUS, primary_key=True),
     *_counts("tasks", "success", "fail"),
 )
+
+
+class Flag(sa.ColumnElement[bool]):
+    """A condition on a task's row that has an index.
+
+    MySQL has no partial index, so there it is a generated column.
+    """
+
+    type = sa.Boolean()
+    inherit_cache = True
+    _traverse_internals = [("name", visitors.InternalTraversal.dp_string)]  # noqa: RUF012
+    _is_implicitly_boolean = True
+
+    def __init__(self, name: str, condition: str) -> None:
+        self.name: str = name
+        self.condition = condition
+
+
+@compiles(Flag)
+def _compile_flag(flag: Flag, compiler: Any, **_: Any) -> str:
+    return f"{flag.name} = 1" if compiler.dialect.name in MYSQL else flag.condition
+
+
+# The sweep has not seen the row as it is now. This follows from the columns, so that it also holds
+# when an earlier release has written them. As an equality, PostgreSQL expects it of few rows.
+IS_UNSWEPT = Flag(
+    "is_unswept",
+    "CASE WHEN counted = status AND counted_success = success AND counted_fail = fail "
+    f"AND stage >= {Stage.WAITING:d} AND (open_lock IS NULL OR ended_at IS NULL) "
+    "THEN 0 ELSE 1 END = 1",
+)
+HAS_FAILED = Flag("has_failed", "fail > 0")
+FLAGS = IS_UNSWEPT, HAS_FAILED
+
+
+class Index(NamedTuple):
+    """MySQL ignores `where`, and puts `first_in_mysql` before the columns instead."""
+
+    columns: str
+    where: str = ""
+    first_in_mysql: str = ""
+    table: sa.Table = tasks
+    is_unique: bool = False
+
+
+_COUNTED = "counted IS NOT NULL"
+_OWNED = f"{_COUNTED} AND owner IS NOT NULL"
+# A query uses a partial index only if it repeats the condition. No condition follows from
+# another's query, so that a planner with old statistics has no wrong one to choose.
+INDEXES = {
+    # For the runners and the sweep.
+    "backlog": Index(
+        "is_job, queue, name, version, priority DESC, wake_at, id",
+        f"stage = {Stage.READY:d}",
+        "stage",
+    ),
+    "due": Index("stage, wake_at, id", "ended_at IS NULL AND held = 0"),
+    "behind_lock": Index("lock_name, id", f"stage = {Stage.BLOCKED:d}", "stage"),
+    "open_lock": Index("open_lock", "open_lock IS NOT NULL", is_unique=True),
+    "is_held": Index("held", f"held = {Held.EARLIER_RELEASE:d}"),
+    "unswept": Index("id", IS_UNSWEPT.condition, IS_UNSWEPT.name),
+    "retries_due": Index("task_id, due_at, number", table=retries),
+    # For searches. Most go by `counted`, so the sweep updates them for many jobs at once.
+    "by_status": Index("counted, id", _COUNTED),
+    "by_name": Index("name, counted, id", _COUNTED),
+    "by_owner": Index("owner, counted, id", _OWNED),
+    "by_owner_name": Index("owner, name, counted, id", _OWNED),
+    "by_queue": Index("queue, counted, id", f"{_COUNTED} AND queue <> '{DEFAULT_QUEUE}'"),
+    "by_end": Index("counted, ended_at", "counted <> 'pending'"),
+    "by_key": Index("task_key, id", "task_key IS NOT NULL"),
+    "failed": Index("status, id", HAS_FAILED.condition, HAS_FAILED.name),
+    "failures_alike": Index("traceback_id, task_id", table=failures),
+}
+
+
+def index_name(name: str) -> str:
+    return f"gsyncinvoke_{'tasks_' * (INDEXES[name].table is tasks)}{name}"
+
+
+def by_index(query: "sa.Select[Any]", name: str) -> "sa.Select[Any]":
+    """Limit a query on `tasks` to the rows of that index, and have it use the index."""
+    if where := INDEXES[name].where:
+        flag = next((each for each in FLAGS if each.condition == where), None)
+        query = query.where(sa.text(where) if flag is None else flag)
+    for dialect in MYSQL:
+        query = query.with_hint(tasks, f"FORCE INDEX ({index_name(name)})", dialect)
+    return query
+
+
+def constant(value: int | str) -> sa.ColumnElement[Any]:
+    """Written into the statement, where a planner sees it. Never for a user's text."""
+    return sa.literal_column(f"{value:d}" if isinstance(value, int) else f"'{value}'")
+
+
+IS_HELD = tasks.c.held != constant(Held.NOBODY)
+IS_UNFINISHED = tasks.c.ended_at.is_(None) | IS_HELD
 
 
 def read_numbers(text: str | None) -> set[int]:

@@ -5,9 +5,9 @@ A message goes to the dispatchers on this host by a datagram, and to all by Post
 
 import _socket
 import contextlib
-import enum
 import functools
 import hashlib
+import math
 import os
 import sys
 from collections import deque
@@ -16,21 +16,38 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .._config import DEFAULT_QUEUE
 from .database import Database
 
 # Linux has socket names that need no file, and that end with their process.
 _HAS_NAMES = sys.platform == "linux"
 _LISTENERS = 8
 _COMMITTED, _COMMITTING = b"!", b"?"
+_BURST = 0.005
 _POLL_INTERVAL = 1.0
 _POLL_INTERVAL_UNANNOUNCED = 0.2
 
 
-class Channel(enum.Enum):
-    """Whom a message is for: the dispatchers, or their job runners."""
+class Channel:
+    """Whom a message is for: the dispatchers, or the job runners of one named queue."""
 
-    TASKS = "gsyncinvoke_tasks"
-    JOBS = "gsyncinvoke_jobs"
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._notified_at = -math.inf
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of_queue(queue: str) -> "Channel":
+        suffix = "" if queue == DEFAULT_QUEUE else hashlib.sha256(queue.encode()).hexdigest()[:16]
+        return Channel(f"gsyncinvoke_jobs{suffix}")
+
+    def is_time_to_notify(self) -> bool:
+        """For a submit that commits at once. Commits that notify take turns on one lock, so only
+        the first of a burst does. A listener looks again afterwards, and finds the others."""
+        if (now := monotonic()) - self._notified_at < _BURST:
+            return False
+        self._notified_at = now
+        return True
 
     def send(self, url: sa.URL, message: bytes = _COMMITTED) -> None:
         """To the listeners on this host."""
@@ -44,7 +61,7 @@ class Channel(enum.Enum):
     def notify(self, connection: sa.Connection) -> None:
         """To the listeners on all hosts, when the connection commits."""
         if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql(f"NOTIFY {self.value}")
+            connection.exec_driver_sql(f"NOTIFY {self.name}")
 
     def wake(self, connection: sa.Connection, *, has_notified: bool = False) -> None:
         """Both, for a connection of a `Database`."""
@@ -65,21 +82,23 @@ class Channel(enum.Enum):
         self.send(url)
 
 
+DISPATCHERS = Channel("gsyncinvoke_tasks")
+
+
 def _on_commit(connection: sa.Connection) -> None:
     for channel, url in connection.info.pop(_on_commit, ()):
         channel.send(url, _COMMITTING)
 
 
 class Listener:
-    """The receiving end of a channel. Its `Database` must be used for nothing but the polling."""
+    """The receiving end of a channel."""
 
     def __init__(self, database: Database, channel: Channel) -> None:
         self._database = database
         self._channel = channel
         self._socket = _bind(_addresses(database.url, channel))
         self._notifications: deque[object] = deque(maxlen=1)
-        self._committing_since = 0.0
-        database.on_session = self._listen
+        self._committing_since = self._notified_at = 0.0
 
     def descriptors(self) -> list[int]:
         """When one of these is readable, it is time to poll."""
@@ -92,30 +111,39 @@ class Listener:
     def longest_wait(self) -> float:
         if self._notifications:
             return 0.0
-        interval = _POLL_INTERVAL if self._socket else _POLL_INTERVAL_UNANNOUNCED
-        # A commit that has begun is looked for often at first, and then less and less often.
-        return min(interval, max(0.001, (monotonic() - self._committing_since) / 2))
+        # A commit that may be under way is looked for often at first, and then less and less often.
+        now = monotonic()
+        return min(
+            _POLL_INTERVAL if self._socket else _POLL_INTERVAL_UNANNOUNCED,
+            max(0.001, (now - self._committing_since) / 2),
+            max(2 * _BURST, (now - self._notified_at) * 3),
+        )
 
-    def clear(self) -> None:
-        """Call it before each poll. The poll itself makes the driver read any notification."""
-        self._notifications.clear()
+    def clear(self) -> bool:
+        """Whether a message has come. Each query makes the driver read any notification."""
+        if has_come := bool(self._notifications):
+            self._notifications.clear()
+            self._notified_at = monotonic()
         with contextlib.suppress(BlockingIOError):
             for _ in range(1000 if self._socket else 0):
                 if self._socket and self._socket.recv(1) == _COMMITTING:
                     self._committing_since = monotonic()
+                has_come = True
+        return has_come
 
     def close(self) -> None:
         if self._socket is not None:
             self._socket.close()
             self._socket = None
 
-    def _listen(self, connection: sa.Connection) -> None:
+    def listen(self, connection: sa.Connection) -> None:
+        """For `Database.on_session`."""
         raw: Any = connection.connection.dbapi_connection
         if connection.dialect.driver == "psycopg2":
             raw.notifies = self._notifications
         else:
             raw.add_notify_handler(self._notifications.append)
-        connection.exec_driver_sql(f"LISTEN {self._channel.value}")
+        connection.exec_driver_sql(f"LISTEN {self._channel.name}")
         connection.info["listens"] = True
 
 
@@ -126,7 +154,7 @@ def _addresses(url: sa.URL, channel: Channel) -> list[bytes]:
     name = os.path.realpath(url.database or "") if url.get_backend_name() == "sqlite" else None
     place = url.host, url.port, url.query.get("host"), url.query.get("unix_socket")
     digest = hashlib.sha256(repr((*place, name or url.database)).encode()).hexdigest()[:24]
-    return [f"\0{channel.value}.{digest}.{number}".encode() for number in range(_LISTENERS)]
+    return [f"\0{channel.name}.{digest}.{number}".encode() for number in range(_LISTENERS)]
 
 
 def _datagram_socket() -> _socket.socket:

@@ -19,20 +19,24 @@ from ..._os.control_socket import ControlSocket
 from ..._os.log import LogFile, log
 from ..._supervisor.spec import Spec
 from .._config import QueueConfig
-from .._db import polling, rows, schedules, sweep
+from .._db import dispatchers, leases, rows, schedules, sweep
+from .._db.backlog import Backlog
 from .._db.database import Database, T, Work
 from .._db.errors import describe, is_lock_error
-from .._db.wakeup import Channel, Listener
-from .._model import TaskNotFound, TaskStatus
+from .._db.schema import Held
+from .._db.wakeup import DISPATCHERS, Listener
+from .._model import TaskNotFound
 from .processes import RunnerProcesses
 from .recovery import Recovery
 from .workers import Launcher
 
-_SHORTEST_POLL_INTERVAL = 0.005
+# SQLite has no queue for its lock, so others get it only between two polls.
+_BETWEEN_POLLS = 0.003
 _BETWEEN_TRIES = 0.2
 _SWEEP_AGAIN_MS = 50
 _ANNOUNCE_INTERVAL = 5.0
 _ANNOUNCED_FOR = 15.0
+_PRUNE_INTERVAL = 10.0
 _ERRORS = (sa.exc.SQLAlchemyError, ConfigError, OSError, TaskNotFound)
 
 
@@ -42,7 +46,10 @@ def dispatch(
     if spec.log.path and not os.access(spec.log.path, os.W_OK):
         # The tasks' workers cannot open the log either, and fall back on standard error.
         os.dup2(log_file.fd, 2)
-    launcher = Launcher(QueueConfig.parse(argument), spec, temp_dir)
+    config = QueueConfig.parse(argument)
+    if spec.queues is not None:
+        config = config.serving_only(spec.queues)
+    launcher = Launcher(config, spec, temp_dir)
     dispatcher = _Dispatcher(launcher, Children(log_file.fd))
     control.send("ready")
     dispatcher.run()
@@ -57,13 +64,18 @@ class _Dispatcher:
         self._config = launcher.config
         self._children = children
         self._database = Database(self._config, retries=True)
-        self._listener = Listener(self._database, Channel.TASKS)
+        self._listener = Listener(self._database, DISPATCHERS)
+        self._database.on_session = self._listener.listen
+        self._backlog = Backlog(self._run, self._config, None)
         self._recovery = Recovery(self._database)
         self._processes = RunnerProcesses(launcher, children)
         # A dispatcher that replaces one that has crashed takes over its row.
         place = f"{os.uname().nodename} {os.environ[RUNTIME_VARIABLE]}"
         self._key = hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
         self._announced_at = -math.inf
+        self._prune_at = 0.0
+        # What pending tasks wait for in vain. The log has had each once.
+        self._stranded: set[str] = set()
         self._ticker = schedules.Ticker(self._config)
         self._trouble: str | None = None
         for number in (signal.SIGTERM, signal.SIGQUIT):
@@ -76,19 +88,18 @@ class _Dispatcher:
         log.info("The dispatcher started, on %s", self._database.url)
         while not processes.is_stopping:
             processes.supervise()
-            polled_at = monotonic()
             self._listener.clear()
             wait = self._attempt(self._poll)
-            self._sleep(min(wait, processes.supervise() - monotonic()), polled_at)
+            self._sleep(min(wait, processes.supervise() - monotonic()))
         self._listener.close()
         self._database.on_session = None
         processes.supervise()
         log.info("The dispatcher is stopping, after its tasks' running items")
         if self._trouble is None:
-            self._attempt(lambda: self._run(partial(polling.withdraw, key=self._key)))
+            self._attempt(lambda: self._run(partial(dispatchers.withdraw, key=self._key)))
         while True:
             wake_at = processes.supervise()
-            self._attempt(self._look_after_runners)
+            self._attempt(self._recover)
             if not processes.any_left():
                 break
             self._children.wait(min(wake_at - monotonic(), _BETWEEN_TRIES))
@@ -107,9 +118,10 @@ class _Dispatcher:
         self._trouble = None
         return wait or 0.0
 
-    def _sleep(self, seconds: float, polled_at: float) -> None:
+    def _sleep(self, seconds: float) -> None:
         if self._processes.is_stopping:
             return
+        began = monotonic()
         descriptors = self._listener.descriptors()
         for fd in descriptors:
             self._children.also_wait_for(fd, True)
@@ -117,7 +129,7 @@ class _Dispatcher:
         for fd in descriptors:
             self._children.also_wait_for(fd, False)
         # Many messages in a row are answered by one poll.
-        if (left := polled_at + _SHORTEST_POLL_INTERVAL - monotonic()) > 0:
+        if (left := began + _BETWEEN_POLLS - monotonic()) > 0:
             self._children.wait(left)
 
     def _run(self, work: Work[T], *, transaction: bool = False) -> T:
@@ -125,63 +137,88 @@ class _Dispatcher:
 
     def _poll(self) -> float:
         """Returns the seconds until something is due."""
-        self._look_after_runners()
-        self._announce()
-        seen = self._run(polling.glance)
+        found = self._look_after_runners()
+        challenge_ends = self._recovery.step(found)
+        is_new_round = self._announce()
+        seen = self._run(sweep.look)
         due_at = math.inf if seen.wake_at is None else seen.wake_at
-        if due_at <= seen.now or seen.untallied:
+        if due_at <= seen.now or seen.unswept:
             if self._run(sweep.sweep, transaction=True):
                 due_at = seen.now
             elif due_at <= seen.now:
-                # Another dispatcher is sweeping, and may leave something behind.
-                due_at = seen.now + _SWEEP_AGAIN_MS
-        if seen.held or seen.ready:
-            self._start_tasks(self._run(polling.leases) if seen.held else [], bool(seen.ready))
+                # If it is still due, another dispatcher is sweeping and may leave it behind.
+                later = self._run(sweep.look).wake_at
+                due_at = math.inf if later is None else later
+                due_at = due_at if due_at > seen.now else seen.now + _SWEEP_AGAIN_MS
+        self._start_tasks(found)
+        if is_new_round or (seen.unswept and due_at > seen.now):
+            self._warn_of_stranded()
+        if self._config.keep and monotonic() >= self._prune_at and self._prune(seen.now):
+            due_at = seen.now
         if not self._processes.is_stopping:
-            due_at = min(
-                due_at, self._ticker.advance(partial(self._run, transaction=True), seen.now)
-            )
-        return float(due_at - seen.now) / 1000
+            write = partial(self._run, transaction=True)
+            due_at = min(due_at, self._ticker.advance(write, seen.now))
+        return min(float(due_at - seen.now) / 1000, challenge_ends)
 
-    def _announce(self) -> None:
-        if (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
-            self._run(lambda c: polling.announce(c, self._key, self._config, _ANNOUNCED_FOR))
+    def _announce(self) -> bool:
+        if is_due := (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
+            self._run(lambda c: dispatchers.announce(c, self._key, self._config, _ANNOUNCED_FOR))
             self._announced_at = now
+        return is_due
 
-    def _look_after_runners(self) -> None:
+    def _recover(self) -> None:
+        if self._processes.dead_holders or self._processes.frozen_for(self._config.lease):
+            self._recovery.step(self._look_after_runners())
+
+    def _look_after_runners(self) -> list[Any]:
+        """Returns all leases."""
         for run in self._processes.frozen_for(self._config.lease):
             # A process that is stopped in the middle of a write holds SQLite's only write lock.
             try:
-                self._run(partial(rows.touch, task_id=run.task_id))
+                self._run(partial(rows.fetch, task_id=run.task_id, lock=True), transaction=True)
             except sa.exc.DBAPIError as error:
                 if not is_lock_error(error):
                     raise
                 log.error("%s is frozen with the database locked", run.label)
                 run.child.stop(by=0)
         while dead := self._processes.dead_holders:
-            self._run(partial(polling.expire, holder=dead[-1]))
+            self._run(partial(leases.expire, holder=dead[-1]))
             dead.pop()
+        return self._run(leases.find_all)
 
-    def _start_tasks(self, leases: list[Any], any_ready: bool) -> None:
-        silent = self._recovery.step(leases)
-        taken = self._processes.task_ids()
+    def _start_tasks(self, found: list[Any]) -> None:
         if (room := self._config.processes - self._processes.count()) <= 0:
             return
-        limit = room + len(taken)
-        ready = (
-            self._run(lambda c: polling.ready_tasks(c, self._config, limit)) if any_ready else []
-        )
-        spread = [lease for lease in leases if self._can_join(lease)]
+        taken, ready = self._processes.task_ids(), list[tuple[Any, ...]]()
+        self._backlog.scan(taken)
+        while len(ready) < room and (row := self._backlog.peek()) is not None:
+            ready.append((-row.priority, False, len(ready), row.id, row.name))
+            self._backlog.pop()
         # At equal priority, a task that nobody runs comes before one that others already run.
-        others = sorted(ready + spread, key=lambda row: (-row.priority, row in spread, row.id))
-        for row in silent + others:
-            if room and row.id not in taken:
-                self._processes.start_task(row.id, printable(row.name), suspect=row in silent)
-                taken.add(row.id)
-                room -= 1
+        spread = {
+            (-lease.priority, True, lease.task_id, lease.task_id, lease.name)
+            for lease in found
+            if lease.task_id not in taken and self._can_join(lease)
+        }
+        for *_, task_id, name in sorted([*ready, *spread])[:room]:
+            self._processes.start_task(task_id, printable(name))
 
     def _can_join(self, lease: Any) -> bool:
+        if lease.status != "running" or lease.held != Held.LEASES or lease.waits:
+            return False
         options = self._config.options_for(lease)
-        is_shared = lease.share_id is not None and lease.status == TaskStatus.RUNNING
-        has_items = lease.next_item < lease.total and lease.wake_at <= lease.now
-        return bool(is_shared and has_items and options and options.spread)
+        return bool(options and options.spread and lease.next_item < lease.total)
+
+    def _warn_of_stranded(self) -> None:
+        stranded = self._run(dispatchers.stranded)
+        for reason in stranded.keys() - self._stranded:
+            name = printable(stranded[reason].name)
+            log.warning("%s stays pending. It waits for %s", name, printable(reason))
+        self._stranded = set(stranded)
+
+    def _prune(self, now: int) -> bool:
+        """One step. Returns whether there is more to do."""
+        ended_by = {status: now - int(age * 1000) for status, age in self._config.keep.items()}
+        if self._run(partial(sweep.prune, ended_by=ended_by), transaction=True) is None:
+            self._prune_at = monotonic() + _PRUNE_INTERVAL
+        return monotonic() >= self._prune_at

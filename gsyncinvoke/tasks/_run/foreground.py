@@ -1,6 +1,7 @@
 """Running one task or job in this process, with no dispatcher."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,16 +10,16 @@ from typing import Any
 from ..._core.errors import ConfigError
 from ..._supervisor.spec import Spec
 from .._config import QueueConfig
-from .._db import lease, polling, rows, sweep
+from .._db import leases, rows, states, sweep
 from .._db.database import Database
-from .._db.lease import CHALLENGE_TIME, Declined, Wait, new_holder
-from .._model import TaskStatus
-from .holder import TICK_INTERVAL, Holder
+from .._db.leases import Declined
+from .feeder import WorkersFailed
 from .job_runner import JobRunner
-from .progress import TaskProgress
 from .recovery import Recovery
 from .runner import Runner
-from .workers import Launcher, WorkersFailed
+from .task_items import TaskItems
+from .task_runner import TaskRunner, declined
+from .workers import TICK_INTERVAL, Launcher
 
 
 class ForegroundRun:
@@ -37,12 +38,12 @@ class ForegroundRun:
         self._database = Database(config)
         self._task_id = task_id
         self._on_tick = on_tick
-        self._runner: Holder | None = None
+        self._runner: Runner | None = None
         self._is_draining = False
 
     @property
-    def progress(self) -> TaskProgress | None:
-        return self._runner.progress if isinstance(self._runner, Runner) else None
+    def progress(self) -> TaskItems | None:
+        return self._runner.items if isinstance(self._runner, TaskRunner) else None
 
     def drain(self) -> None:
         """Let the running items finish, and hand the task back. Safe in a signal handler."""
@@ -61,47 +62,47 @@ class ForegroundRun:
             self._recover()
             while not self._is_draining:
                 row = self._fetch()
-                is_waiting = row.wake_at != row.run_at and Wait.of(row).until > time.monotonic()
-                if row.status == TaskStatus.PENDING and is_waiting:
+                if row.status == "pending" and row.wait_reason and row.wake_at > row.now:
                     self._on_tick()
                     time.sleep(TICK_INTERVAL)
                     continue
                 self._run_once(row)
-                if (row := self._fetch()).status != TaskStatus.PENDING or row.held:
+                if (row := self._fetch()).status != "pending" or row.held:
                     return
 
     def _fetch(self) -> Any:
         return self._database.run(partial(rows.fetch, task_id=self._task_id))
 
     def _recover(self) -> None:
-        """End its silent leases, if it is a job or is spread."""
-        recovery = Recovery(self._database)
-        for pause in (CHALLENGE_TIME, 0):
-            leases = [
-                each for each in self._database.run(polling.leases) if each.id == self._task_id
-            ]
-            if not any(each.lease_until < each.now for each in leases) or recovery.step(leases):
+        """End its leases, if they are silent."""
+        recovery, row = Recovery(self._database), self._fetch()
+        while True:
+            found = self._database.run(leases.find_all)
+            mine = [each for each in found if row.id == each.task_id or row.holder == each.holder]
+            if (wait := recovery.step(mine)) == math.inf:
                 return
-            time.sleep(pause)
+            time.sleep(max(wait, 0))
 
     def _run_once(self, row: Any) -> None:
-        if self._launcher.config.options_for(row) is None:
+        config = self._launcher.config
+        if config.options_for(row) is None:
             raise Declined(
                 f"Task {row.id} needs {row.name!r} at version {row.version} or later, which this "
                 "code does not have. Name the module that registers it with -A."
             )
         if other := self._database.write(partial(sweep.start_now, task_id=row.id)):
             raise Declined(f"Task {row.id} waits for task {other}, which has the same lock.")
-        if not row.is_job:
-            self._runner = Runner(self._launcher, row.id, self._on_tick)
-            if not self._is_draining:
-                self._runner.run(new_holder())
-            return
-        if row.status != TaskStatus.PENDING or row.held:
-            raise lease.taken(row)
-        self._runner = JobRunner(self._launcher, new_holder(), self._on_tick)
-        try:
-            if not self._is_draining:
-                self._runner.run_one(row.id, row.name)
-        except WorkersFailed as failure:
-            raise ConfigError(str(failure)) from None
+        if row.is_job and not states.allows(row := self._fetch(), "take"):
+            raise self._database.run(partial(declined, task=row))
+        with contextlib.closing(Database(config, retries=True)) as database:
+            if row.is_job:
+                self._runner = jobs = JobRunner(database, self._launcher, row.queue, self._on_tick)
+                run = partial(jobs.run_one, job=row)
+            else:
+                self._runner = task = TaskRunner(database, self._launcher, row.id, self._on_tick)
+                run = partial(task.run)
+            try:
+                if not self._is_draining:
+                    run(leases.new_holder())
+            except WorkersFailed as failure:
+                raise ConfigError(str(failure)) from None

@@ -1,274 +1,276 @@
-"""The job runner: it keeps a queue's job workers warm, and gives them jobs as they come."""
+"""The job runner: it keeps one named queue's workers warm, and gives them jobs as they come."""
 
 import contextlib
 import math
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import Any
 
-import gevent
 import sqlalchemy as sa
-from gevent.event import Event
 
-from ..._core.errors import InvokeError, InvokeTimeout
-from ..._core.settings import Settings, check_timeout
+from ..._core.text import printable
+from ..._os import native
 from ..._os.log import log
-from .._config import Options
-from .._db import jobs, polling
-from .._db.jobs import Failure
-from .._db.rows import CUT_OFF
+from .._config import DEFAULT_QUEUE
+from .._db import jobs, statements
+from .._db.backlog import Backlog
+from .._db.database import Database
+from .._db.leases import Lease, LeaseLost
+from .._db.schema import Stage, write_numbers
 from .._db.wakeup import Channel, Listener
-from .._outcome import capture, unwrap
-from .holder import TICK_INTERVAL, Holder
-from .item_error import ItemError
+from .._endings import CUT_OFF, Ending, TryError, Verdict
+from .feeder import Item, goes_in_groups
 from .rate import RateLimiter
-from .runner import MAX_CRASHES
-from .workers import Launcher, WorkersFailed
+from .runner import Runner, Stopped
+from .workers import Starter
 
-# While it is busy, the runner looks this often for jobs of other names.
-_SCAN_INTERVAL = 0.01
-_QUICK_JOB = 0.002
-# Hardly at all, because another job may take the free worker meanwhile.
+# While jobs keep coming, each query of a scan buys this much time until the next scan.
+_TIME_FOR_A_QUERY = 0.002
+# A job that was submitted on another host may come with no message.
+_OLDEST_SCAN = 0.1
+# A ready job whose row was locked is left alone for this long.
+_SKIPPED_FOR = 1.0
+# Reserve little of a rate ahead: another job may take the free worker first.
 _RESERVED_AHEAD = 0.02
-# A job that ignores its timeout is killed within this time.
-_KILL_TIME = Settings.kill_after + 0.25
-# When jobs come in quick succession, a few are left to gather, so that they share their commits.
-_GATHER_TIME = 0.004
+# Of parameters, in one transaction. It keeps a group within the size of a call.
+_MOST_BYTES = 2**24
 
 
-class _NothingToSave(Exception):
-    """The runner is stopping and holds no job, so it does not wait for the database."""
+def label_of(queue: str) -> str:
+    return "The job runner" if queue == DEFAULT_QUEUE else f"The job runner of {queue!r}"
 
 
-class JobRunner(Holder):
-    """Takes a job only when a worker is free, so that a crash leaves only running jobs in doubt."""
+class JobRunner(Runner):
+    """The feeder's source for jobs. It has a lease only while it holds some."""
 
-    def __init__(self, launcher: Launcher, holder: str, on_tick: Callable[[], None]) -> None:
-        super().__init__(launcher, "The job runner", on_tick)
-        self._holder = holder
-        self._options = {name: each for name, each in self._config.options.items() if each.is_job}
+    def __init__(
+        self, database: Database, starter: Starter, queue: str, on_tick: Callable[[], None]
+    ) -> None:
+        super().__init__(database, starter, label_of(queue), on_tick)
+        self._queue = queue
+        self._backlog = Backlog(self.repeat, self.config, queue)
         self._limiters = {
-            name: RateLimiter(self._database, name, options.rate, _RESERVED_AHEAD)
-            for name, options in self._options.items()
-            if options.rate
+            name: RateLimiter(self.repeat, name, options.rate, _RESERVED_AHEAD)
+            for name, options in self.config.options.items()
+            if options.is_job and options.rate
         }
-        self._running: dict[int, tuple[Any, gevent.Greenlet[..., None]]] = {}
-        self._ended: list[tuple[Any, str | Failure]] = []
-        # For each name that may have ready jobs, the first one's place in the order.
-        self._first: dict[str, tuple[int, int]] = {}
-        self._scanned_at = self._renewed_at = self._taken_at = 0.0
-        self._is_uncertain = self._took_nothing = False
-        self._failure: Exception | None = None
-        self._woken = Event()
-        self._signalled = gevent.get_hub().loop.async_()
-        self._signalled.start(self._woken.set)
+        self._listener: Listener | None = None
+        self._parent: list[int] = []
+        # The jobs that the lease holds, and of those, the ones whose endings are yet to be saved.
+        self._held: dict[int, Item] = {}
+        self._ended: dict[int, Ending | None] = {}
+        self._verdicts: dict[int, Verdict] = {}
+        self._skipped: dict[int, float] = {}
+        self._has_news, self._has_looked, self._is_taking = True, False, False
+        self._scanned_at = self._scan_after = self._renewed_at = self._steered_at = 0.0
+        self._rate_delay = self._give_up_at = math.inf
 
-    def drain(self) -> None:
-        super().drain()
-        self._signalled.send()
+    def serve(self, holder: str, on_ready: Callable[[], None], parent: int) -> None:
+        """Run jobs until told to stop. `on_tick` is called soon if `parent` is readable."""
 
-    def serve(self, on_ready: Callable[[], None], parent: int) -> None:
-        """Run jobs until told to stop. `on_tick` is called at once if `parent` is readable."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._connection.close)
-            if not self._start_workers(stack, self._config.job_workers["default"]):
-                return
-            listener = Listener(self._connection, Channel.JOBS)
-            stack.callback(listener.close)
-            on_ready()
-            with contextlib.suppress(_NothingToSave):
-                while not self._is_draining:
-                    wait = self._step(listener)
-                    if wait > 0 and not self._is_draining:
-                        self._wait(wait, listener, parent)
-                    self._on_tick()
-            listener.close()
-            self._finish()
+        def on_session(connection: sa.Connection) -> None:
+            statements.allow_preparing(connection)
+            listener.listen(connection)
 
-    def run_one(self, job_id: int, name: str) -> None:
+        listener = self._listener = Listener(self.database, Channel.of_queue(self._queue))
+        self.database.on_session, self._parent = on_session, [parent]
+        with contextlib.closing(listener):
+            self._run(holder, self.config.job_workers[self._queue], on_ready)
+
+    def run_one(self, holder: str, job: Any) -> None:
         """Give one job one try, if it is ready."""
-        with contextlib.suppress(_NothingToSave), contextlib.ExitStack() as stack:
-            stack.callback(self._connection.close)
-            if self._start_workers(stack, 1):
-                limiter = self._limiters.get(name)
-                while limiter and not self._is_draining and (delay := limiter.delay()):
-                    gevent.sleep(min(delay, TICK_INTERVAL))
-                    self._on_tick()
-                if not self._is_draining:
-                    self._exchange(partial(jobs.take_one, job_id=job_id))
-                self._finish()
+        self._backlog.offer_only(job)
+        self._run(holder, 1, lambda: None)
 
-    def _start_workers(self, stack: contextlib.ExitStack, count: int) -> bool:
-        """Returns False if it was told to stop meanwhile."""
-        starting = gevent.spawn(capture, stack.enter_context, self._launcher.job_workers(count))
-        while not gevent.wait([starting], TICK_INTERVAL):
-            self._on_tick()
-            if self._is_draining:
-                starting.kill()
-                return False
-        self._workers = unwrap(starting.get())
-        return True
+    def _run(self, holder: str, count: int, on_ready: Callable[[], None]) -> None:
+        def meanwhile() -> None:
+            self.tick()
+            if self.is_draining and self._workers is None:
+                raise Stopped
 
-    def _finish(self) -> None:
-        while self._running or self._ended:
-            self._woken.clear()
-            if monotonic() > self._cut_off_at:
-                for job, greenlet in self._running.values():
-                    greenlet.kill(block=False)
-                    self._ended.append((job, cut_off(self._options[job.name], job.crashes)))
-                self._running.clear()
-            self._exchange(None)
-            self._on_tick()
-            if self._running and not self._ended:
-                self._woken.wait(TICK_INTERVAL)
-        if self._failure is not None:
-            raise self._failure
-
-    def _step(self, listener: Listener) -> float:
-        """Save outcomes and take jobs. Returns how long there is nothing more to do."""
-        self._woken.clear()
-        if not (free := self._config.job_workers["default"] - len(self._running)):
-            self._exchange(None)
-            return math.inf
-        # A name that gave no job would be found again, and would always come before the others.
-        is_old = monotonic() - self._scanned_at > _SCAN_INTERVAL and not self._took_nothing
-        if is_old or not self._first:
-            listener.clear()
-            self._scanned_at = monotonic()
-            found = self._database.run(polling.first_of_each_name)
-            self._first = {name: _place(found[name]) for name in found.keys() & self._options}
-        shortest = math.inf
-        for name in sorted(self._first, key=self._first.__getitem__):
-            if not (delay := self._limiters[name].delay() if name in self._limiters else 0.0):
-                return self._take(name, free)
-            shortest = min(shortest, delay)
-        self._exchange(None)
-        return shortest
-
-    def _take(self, name: str, free: int) -> float:
-        count = free if len(self._first) == 1 and name not in self._limiters else 1
-        version = self._options[name].version
-        is_stream = monotonic() - self._taken_at < 2 * _GATHER_TIME
-        taken = self._exchange(partial(jobs.take, name=name, version=version, count=count))
-        self._took_nothing = not taken
-        if taken and name in self._limiters:
-            self._limiters[name].use()
-        if len(taken) < count:
-            del self._first[name]
-            if taken and is_stream and not self._first:
-                gevent.sleep(_GATHER_TIME)
-        else:
-            self._first[name] = _place(taken[-1])
-        return 0.0 if self._first and len(taken) < free else math.inf
-
-    def _wait(self, seconds: float, listener: Listener, parent: int) -> None:
-        def on_readable() -> None:
-            self._scanned_at = 0.0
-            self._woken.set()
-
-        descriptors, self._took_nothing = [parent], False
-        if len(self._running) < self._config.job_workers["default"]:
-            descriptors += listener.descriptors()
-            if (longest := listener.longest_wait()) < seconds:
-                seconds, self._scanned_at = longest, 0.0
-        loop = gevent.get_hub().loop
-        with contextlib.ExitStack() as stack:
-            for fd in descriptors:
-                stack.callback((watcher := loop.io(fd, 1)).close)
-                watcher.start(on_readable)
-            self._woken.wait(min(seconds, self._renewal_interval) if self._running else seconds)
-        # Jobs that finish together share one commit, which takes longer than a quick job.
-        while (
-            self._ended and self._running and (left := self._taken_at - monotonic()) > -_QUICK_JOB
-        ):
-            self._woken.clear()
-            self._woken.wait(left + _QUICK_JOB)
-
-    def _exchange(self, take: Callable[..., list[Any]] | None) -> list[Any]:
-        """In one transaction: save the outcomes, renew the leases if it is time, and take jobs."""
-        ended, running = self._ended[:], list(self._running)
-        renews = bool(running) and monotonic() - self._renewed_at >= self._renewal_interval
-        if not (ended or renews or take):
-            return []
-
-        def exchange(connection: sa.Connection) -> list[Any]:
-            was_uncertain, self._is_uncertain = self._is_uncertain, True
-            jobs.finish(connection, self._holder, ended)
-            if was_uncertain:
-                jobs.give_back_others(connection, self._holder, running)
-            if renews:
-                jobs.renew(connection, self._holder, self._lease_ms, running)
-            if take is None or self._is_draining:
-                return []
-            return take(connection, self._holder, self._lease_ms)
-
-        began = monotonic()
-        taken = self._database.write(exchange)
-        self._is_uncertain = False
-        del self._ended[: len(ended)]
-        if renews or not running:
-            self._renewed_at = began
-        for job in taken:
-            self._running[job.id] = job, gevent.spawn(self._run, job)
-        if taken:
-            gevent.sleep(0)
-            self._taken_at = monotonic()
-        return taken
-
-    def _gives_up(self, waited: float) -> bool:
-        """A lock on one job's row holds up the whole exchange, but must cost no job its lease."""
-        ids = [*self._running, *(job.id for job, _ in self._ended)]
-        if self._is_draining and not (ids or self._is_uncertain):
-            raise _NothingToSave
-        if ids and not self._connection.is_sqlite:
-            with contextlib.suppress(sa.exc.DBAPIError):
-                self._connection.write(
-                    lambda c: jobs.renew(c, self._holder, self._lease_ms, ids), 0
-                )
-        return super()._gives_up(waited)
-
-    def _run(self, job: Any) -> None:
-        assert self._workers is not None
-        options = self._options[job.name]
-        timeout = check_timeout(options.item_timeout)
-        outcome: str | ItemError | Failure
+        self._lease = Lease(self.repeat, holder, self.config.lease)
         try:
-            outcome = self._workers.call("run", (job.name, job.id, job.params), timeout)
-        except InvokeError as error:
-            outcome = ItemError.of_call(error, timeout)
-            if isinstance(error, InvokeTimeout) and (job.lock_name or options.idempotent):
-                # It may still be running. Neither its lock's next job nor its retry may overlap.
-                gevent.sleep(_KILL_TIME)
-        except Exception as error:
-            has_not_run = isinstance(error, WorkersFailed)
-            outcome = Failure(delay=0) if has_not_run else cut_off(options, job.crashes)
-            self._failure = error
-            self.drain()
-        if self._running.pop(job.id, None):
-            if isinstance(outcome, ItemError):
-                outcome = _judge(job, options, outcome)
-            self._ended.append((job, outcome))
-        self._woken.set()
+            try:
+                with self._starter.job_workers(self._queue, count, meanwhile) as self._workers:
+                    on_ready()
+                    self._workers.feed(self)
+            finally:
+                self._sum_up_failures()
+            # Their workers have gone by now.
+            for job in [job for job in self._held.values() if job.number not in self._ended]:
+                self.record(job, None if job.options.idempotent else CUT_OFF)
+            self.commit([])
+            self._close_lease()
+        except Stopped:
+            pass
+        except LeaseLost:
+            log.warning("%s has lost its lease, and with it the jobs that it ran", self.label)
 
+    def take(self, beside: Item | None) -> Item | None:
+        if not self._has_looked:
+            self._look()
+        row = self._backlog.peek(self._may_start if self._limiters else None)
+        if row is None or self.is_draining:
+            return None
+        options = self.config.options_of(row.name)
+        assert options is not None
+        if beside is not None and not (
+            goes_in_groups(options) and options.item_timeout == beside.options.item_timeout
+        ):
+            return None
+        self._backlog.pop()
+        if options.rate:
+            self._limiters[row.name].use()
+        return Item(row.id, options)
 
-def cut_off(options: Options, crashes: int) -> Failure:
-    """What becomes of a job whose runner stopped while it ran, after so many earlier crashes."""
-    if options.idempotent and crashes + 1 < MAX_CRASHES:
-        return Failure(delay=0, crashes=1)
-    return Failure(CUT_OFF, in_doubt=not options.idempotent)
+    def _look(self) -> None:
+        """Once in each turn that has a free worker."""
+        self._has_looked, self._rate_delay = True, math.inf
+        self._backlog.restore()
+        if (listener := self._listener) is None or self.is_draining:
+            return
+        age = (now := monotonic()) - self._scanned_at
+        self._has_news |= listener.clear() or age >= min(listener.longest_wait(), _OLDEST_SCAN)
+        if not (self._has_news or self._held):
+            # A notification stays unread until the next query.
+            self._has_news = any(native.wait_readable(fd, 0) for fd in listener.descriptors())
+        if self._has_news and now >= self._scan_after:
+            self._skipped = {job: at for job, at in self._skipped.items() if at > now}
+            queries = self._backlog.scan({*self._skipped})
+            self._has_news, self._scanned_at = False, now
+            self._scan_after = now + queries * _TIME_FOR_A_QUERY
 
+    def _may_start(self, name: str) -> bool:
+        delay = self._limiters[name].delay() if name in self._limiters else 0.0
+        self._rate_delay = min(self._rate_delay, delay or math.inf)
+        return not delay
 
-def _judge(job: Any, options: Options, error: ItemError) -> Failure:
-    if error.slow_down is not None:
-        return Failure(delay=error.slow_down, reason="it raised SlowDown")
-    if error.is_free_to_repeat(options, job.crashes + 1):
-        return Failure(delay=0, crashes=1)
-    delay = error.retry_delay(options, job.failed_tries + 1)
-    log.warning("Job %s %d %s", job.name, job.id, error.for_log(options, delay))
-    in_doubt = error.is_in_doubt(options)
-    return Failure(error.error, in_doubt, delay, "it waits for its next try", tries=1)
+    def record(self, item: Item, ending: Ending | None) -> None:
+        if isinstance(ending, TryError):
+            ending, verdict = ending.judge(item.options, item.tries or 0, item.crashes)
+            self._verdicts[item.number] = verdict
+            if verdict.is_failure:
+                subject = f"Job {printable(item.message[0])} {item.number}"
+                self.log_failure(item.message[0], subject, ending, verdict)
+        self._ended[item.number] = ending
 
+    def commit(self, taken: list[Item]) -> list[Item]:
+        self._has_looked, now = False, monotonic()
+        self.tick()
+        steers = bool(self._held) and now - self._steered_at >= self.renewal_interval
+        if not (taken or self._ended or steers):
+            if not self._held and now - self._renewed_at >= self.renewal_interval:
+                self._close_lease()
+            return []
+        self._is_taking = True
+        started, saved = self._lease.write(lambda c: self._exchange(c, taken, steers))
+        self._is_taking = False
+        if steers or not self._held:
+            self._steered_at = now
+        if started or saved or steers:
+            self._renewed_at = now
+        for number in saved:
+            del self._held[number], self._ended[number]
+            self._verdicts.pop(number, None)
+        self._held.update((job.number, job) for job in started)
+        if len(started) < len(taken):
+            # Another host has taken it, and probably more that the last scan found.
+            missed = {job.number for job in taken}.difference(job.number for job in started)
+            self._skipped.update(dict.fromkeys(missed, now + _SKIPPED_FOR))
+            self._has_news, self._scan_after = True, 0.0
+        return started
 
-def _place(row: Any) -> tuple[int, int]:
-    return -row.priority, row.id
+    def _exchange(
+        self, connection: sa.Connection, taken: list[Item], steers: bool
+    ) -> tuple[list[Item], list[int]]:
+        """Returns the jobs that it has marked as started, and those whose endings it has saved.
+
+        A row that somebody has locked is left for a later turn, and holds up no other.
+        """
+        mine = list(self._held if steers else self._ended)
+        found = jobs.lock(connection, [*mine, *(job.number for job in taken)])
+        started, room = [], _MOST_BYTES
+        for job in taken:
+            row = found.get(job.number)
+            if row and row.stage == Stage.READY and row.status == "pending" and not row.held:
+                if (room := room - len(row.params)) < 0:
+                    break
+                job.tries, job.crashes = row.failed_tries, row.crashes
+                is_last = row.failed_tries >= job.options.retries
+                job.message = (
+                    row.name,
+                    row.params,
+                    row.owner,
+                    job.tries,
+                    is_last,
+                    job.options.result,
+                )
+                started.append(job)
+        saved = [number for number in self._ended if number in found]
+        if steers and len(saved) < len(self._ended):
+            saved += jobs.deleted(connection, [each for each in self._ended if each not in found])
+        if not (started or saved or steers):
+            return [], []
+        gone = set(saved)
+        held = [job for job in self._held.values() if job.number not in gone] + started
+        unsafe = write_numbers(job.number for job in held if not job.options.idempotent)
+        safe = write_numbers(job.number for job in held if job.options.idempotent)
+        self._lease.renew(connection, {"started_items": unsafe, "returned_items": safe})
+        self._save(connection, [found[each] for each in mine if each in found])
+        jobs.take(connection, [job.number for job in started], self._lease.holder)
+        return started, saved
+
+    def _save(self, connection: sa.Connection, found: list[Any]) -> None:
+        succeeded, failed, unstarted = [], [], []
+        for row in found:
+            if not row.held or row.holder != self._lease.holder:
+                continue
+            job = self._held[row.id]
+            job.is_cancelled = row.status == "cancelled"
+            if job.progress is not None:
+                jobs.report(connection, row.id, job.progress)
+            if row.id not in self._ended:
+                continue
+            if (ending := self._ended[row.id]) is None:
+                unstarted.append(row)
+            elif isinstance(ending, TryError):
+                failed.append((row, ending, self._verdicts[row.id]))
+            else:
+                succeeded.append((row, ending))
+        jobs.succeed(connection, succeeded)
+        if unstarted:
+            jobs.put_back(connection, unstarted)
+        jobs.fail(connection, failed)
+
+    def _close_lease(self) -> None:
+        if self._lease.is_open and not self._held:
+            self._lease.delete_empty()
+            self._lease = Lease(self.repeat, self._lease.holder, self.config.lease)
+
+    def delay(self, has_room: bool) -> float:
+        now, waits = monotonic(), [self.renewal_interval if self._lease.is_open else math.inf]
+        if self._held:
+            waits.append(self._steered_at + self.renewal_interval - now)
+        if has_room and not self.is_draining:
+            waits.append(self._rate_delay)
+            if self._listener is not None:
+                by_poll = self._scanned_at + self._listener.longest_wait()
+                waits.append(max(self._scan_after, 0 if self._has_news else by_poll) - now)
+        return min(*waits, 1.0)
+
+    def descriptors(self) -> list[int]:
+        if self.is_draining or self._listener is None or self._has_news:
+            return []
+        return self._parent + self._listener.descriptors()
+
+    def is_over(self, is_idle: bool, has_room: bool) -> bool:
+        if self._listener is None and self._rate_delay == math.inf and self._backlog.peek() is None:
+            self.is_draining = True
+        if self.is_draining and is_idle and self._ended:
+            # Somebody has locked a job's row.
+            self._give_up_at = min(self._give_up_at, monotonic() + self.config.lease)
+            return self.is_cut_off or monotonic() > self._give_up_at
+        return self.is_cut_off or (self.is_draining and is_idle)
+
+    def _has_something_to_save(self) -> bool:
+        return bool(self._held) or self._is_taking

@@ -4,7 +4,7 @@ import math
 from time import monotonic
 
 from .._db import rates
-from .._db.retrying import RetryingDatabase
+from .._db.leases import Repeating
 
 # An item may start late by this share of a second. Starts are spaced out by as much more, so that
 # no second has too many even then.
@@ -18,14 +18,14 @@ class RateLimiter:
 
     def __init__(
         self,
-        database: RetryingDatabase,
+        run: Repeating,
         name: str,
         rate: float,
         ahead: float = rates.FURTHEST_AHEAD,
     ) -> None:
         """A start is reserved up to `ahead` seconds early, and lost if no worker is free then."""
         self._ahead = ahead
-        self._database = database
+        self._run = run
         self._name = name
         self._interval = (1 + _SLACK) / rate
         self._lateness = _SLACK * max(1.0, self._interval)
@@ -53,8 +53,9 @@ class RateLimiter:
         # A start that is reserved and not used is lost to the other processes.
         wanted = 2 * self._used if self._used == self._reserved else self._used
         count = min(max(wanted, 1), self._most)
-        wait = self._database.write(
-            lambda c: rates.reserve(c, self._name, count * self._interval, self._ahead)
+        wait = self._run(
+            lambda c: rates.reserve(c, self._name, count * self._interval, self._ahead),
+            transaction=True,
         )
         if wait > self._ahead:
             self._ask_at = monotonic() + wait - self._ahead / 2

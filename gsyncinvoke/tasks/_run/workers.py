@@ -1,79 +1,146 @@
-"""Starting the workers of one task, or those that run a queue's jobs."""
+"""Starting the workers of one task, or those of one named queue's jobs."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol, TypeVar
 
-from ..._core.errors import ConfigError, PoolBusy, PoolUnavailable
-from ..._core.settings import Settings
+import gevent
+
+from ..._core.errors import ConfigError, InvokeError, InvokeTimeout, WorkerLost
+from ..._core.settings import Settings, check_timeout
 from ..._launcher.private_pool import PrivatePool, start_pool
 from ..._supervisor.spec import Spec
-from .._config import Options, QueueConfig
+from .._config import DEFAULT_QUEUE, Options, QueueConfig
+from .._endings import TryError
+from .._outcome import capture, unwrap
+from .feeder import Feeder, Source, WorkersFailed
 
+T = TypeVar("T")
+
+TICK_INTERVAL = 0.1
 # A call waits for a worker that is being replaced, and for this much longer.
-_SPARE_QUEUE_TIME = 30.0
+_SPARE_START_TIME = 30.0
+_LONGEST_LISTING = 3600.0
 
 
-class WorkersFailed(Exception):
-    """The workers did not start, or took no item. New ones may do better."""
+class Workers(Protocol):
+    """What runs the user's code for a runner."""
+
+    def list_items(self, options: Options) -> Iterator[list[str] | TryError]: ...
+    def feed(self, source: Source) -> None: ...
+    def replace(self) -> None: ...
+    def wake(self) -> None:
+        """Have `feed` take a turn. Safe in a signal handler."""
 
 
-class Workers:
-    """A pool that runs the user's code."""
+class Starter(Protocol):
+    """`meanwhile` is called several times a second during any wait but `feed`'s, and may raise."""
 
-    def __init__(self, pool: PrivatePool, start_timeout: float) -> None:
-        self.pool = pool
-        self._queue_timeout = start_timeout + _SPARE_QUEUE_TIME
+    def task_workers(
+        self, task: dict[str, Any], options: Options, meanwhile: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[Workers]: ...
+    def job_workers(
+        self, queue: str, count: int, meanwhile: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[Workers]: ...
 
-    def call(
-        self, action: str, args: tuple[Any, ...], timeout: float, slot: int | None = None
-    ) -> Any:
-        """Raises WorkersFailed only if the call has certainly not started."""
+
+def _wait_for(work: Callable[[], T], meanwhile: Callable[[], None]) -> T:
+    greenlet = gevent.spawn(capture, work)
+    try:
+        while not gevent.wait([greenlet], TICK_INTERVAL):
+            meanwhile()
+        return unwrap(greenlet.get())
+    finally:
+        greenlet.kill()
+
+
+class _PoolWorkers:
+    """The processes of a private pool."""
+
+    def __init__(
+        self, pool: PrivatePool, settings: Settings, threads: int, meanwhile: Callable[[], None]
+    ) -> None:
+        self._pool = pool
+        self._meanwhile = meanwhile
+        self._start_timeout = settings.start_timeout + _SPARE_START_TIME
+        self._feeder = Feeder(pool, settings.workers, threads, self._start_timeout)
+        self._signalled = gevent.get_hub().loop.async_(ref=False)
+        self._signalled.start(self._feeder.wake)
+
+    def list_items(self, options: Options) -> Iterator[list[str] | TryError]:
+        budget = check_timeout(max(options.item_timeout, _LONGEST_LISTING))
+        call = "items", (options.max_items,), budget, self._start_timeout
         try:
-            return self.pool.call(action, args, timeout, self._queue_timeout, slot)
-        except (PoolBusy, PoolUnavailable):
-            raise WorkersFailed("No worker took an item in time. The log says why.") from None
+            chunks = _wait_for(lambda: self._pool.call(*call), self._meanwhile)
+            while (chunk := _wait_for(lambda: next(chunks, None), self._meanwhile)) is not None:
+                yield chunk
+        except InvokeError as error:
+            if isinstance(error, WorkerLost) or not error.may_have_run:
+                raise WorkersFailed(f"items() was cut off: {error}") from None
+            if isinstance(error, InvokeTimeout):
+                error.args = (f"it did not finish in {budget:g} s. Raise item_timeout.",)
+            yield TryError.of(error)
+
+    def feed(self, source: Source) -> None:
+        self._feeder.run(source)
+
+    def replace(self) -> None:
+        self._pool.renew()
+
+    def wake(self) -> None:
+        self._signalled.send()
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """All that is needed to start workers for a queue."""
+    """All that is needed to start worker processes for a queue."""
 
     config: QueueConfig
     spec: Spec
     temp_dir: str | None
+    # Gets the directory of each pool that has started.
+    on_start: Callable[[str], None] = lambda _: None
 
     def task_workers(
-        self, row: Any, options: Options
+        self, task: dict[str, Any], options: Options, meanwhile: Callable[[], None]
     ) -> contextlib.AbstractContextManager[Workers]:
         settings = Settings(
-            f"{row.name}#{row.id}",
+            f"{task['name']}#{task['id']}",
             workers=options.concurrency,
             start_timeout=options.start_timeout,
             # A new driver would not stop the old one's threads.
             after_timeout="reset" if options.threads == 1 else "restart",
         )
-        task = {name: getattr(row, name) for name in ("id", "name", "params", "owner")}
-        needs = {row.name: row.version}
-        return self._start(settings, {"task": task, "threads": options.threads, "needs": needs})
+        needs = {task["name"]: task["version"]}
+        argument = {"task": task, "options": asdict(options), "needs": needs}
+        return self._start(settings, argument, options.threads, meanwhile)
 
-    def job_workers(self, count: int) -> contextlib.AbstractContextManager[Workers]:
+    def job_workers(
+        self, queue: str, count: int, meanwhile: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[Workers]:
         everything = self.config.options
         # Jobs have no start hook, and their workers import the same modules as any task's.
-        timeout = max(options.start_timeout for options in everything.values())
+        timeout = max(each.start_timeout for each in [Options(), *everything.values()])
         needs = {name: options.version for name, options in everything.items() if options.is_job}
-        return self._start(Settings("jobs", workers=count, start_timeout=timeout), {"needs": needs})
+        name = "jobs" if queue == DEFAULT_QUEUE else f"jobs {queue!a}"
+        settings = Settings(name, workers=count, start_timeout=timeout)
+        return self._start(settings, {"needs": needs}, 1, meanwhile)
 
     @contextlib.contextmanager
-    def _start(self, settings: Settings, argument: dict[str, Any]) -> Iterator[Workers]:
+    def _start(
+        self, settings: Settings, argument: Any, threads: int, meanwhile: Callable[[], None]
+    ) -> Iterator[Workers]:
         argument = {**argument, "queue": self.config.identity, "modules": self.spec.modules}
-        factory = "gsyncinvoke.tasks._run.factory:make_factory"
+        factory = "gsyncinvoke.tasks._worker.factory:make_factory"
+        starting = start_pool(settings, factory, argument, self.spec, self.temp_dir)
         with contextlib.ExitStack() as stack:
             try:
-                pool = stack.enter_context(
-                    start_pool(settings, factory, argument, self.spec, self.temp_dir)
-                )
+                pool = _wait_for(lambda: stack.enter_context(starting), meanwhile)
+                workers = _PoolWorkers(pool, settings, threads, meanwhile)
             except (ConfigError, OSError) as error:
                 raise WorkersFailed(str(error)) from None
-            yield Workers(pool, settings.start_timeout)
+            self.on_start(pool.directory)
+            yield workers
+            # The stop hooks may take longer than a lease.
+            _wait_for(stack.pop_all().close, meanwhile)

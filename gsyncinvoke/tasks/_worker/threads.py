@@ -2,29 +2,23 @@
 
 import contextlib
 import math
+import sys
+import traceback
 from _queue import Empty, SimpleQueue
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._core.deadline import Deadline
 from ..._core.driver import Driver, Request, Worker
 from ..._os import native
-from .driver import TaskDriver
-from .item_error import ItemError
+from .._config import Options
+from .._endings import Ending, TryError, format_frames
+from .drivers import Report, TaskDriver
 
 # A thread, what its work returned, and what it raised.
 _Replies = SimpleQueue[tuple["_Thread", Any, BaseException | None]]
-
-
-class Report(NamedTuple):
-    """A worker's answer to `exchange`. Items are named by their numbers."""
-
-    ended: list[tuple[int, ItemError | None]]
-    running: list[int]
-    # A thread has overrun and cannot be stopped, so the worker must be replaced.
-    is_stuck: bool
 
 
 class _Thread:
@@ -34,7 +28,7 @@ class _Thread:
 
     def __init__(self) -> None:
         self._inbox: SimpleQueue[tuple[Callable[[], Any], _Replies]] = SimpleQueue()
-        native.start_new_thread(self._serve, ())
+        self.ident = native.start_new_thread(self._serve, ())
 
     def post(self, work: Callable[[], Any], replies: _Replies) -> None:
         self._inbox.put((work, replies))
@@ -63,9 +57,10 @@ def _in_each(threads: list[_Thread], work: Callable[[_Thread], Any]) -> list[Any
 class ThreadedDriver(Driver):
     """Each thread builds, starts, uses and stops its own instance of the task."""
 
-    def __init__(self, make_driver: Callable[[], TaskDriver], count: int) -> None:
+    def __init__(self, make_driver: Callable[[], TaskDriver], options: Options) -> None:
         self._make_driver = make_driver
-        self._idle = [_Thread() for _ in range(count)]
+        self._options = options
+        self._idle = [_Thread() for _ in range(options.threads)]
         # For each busy thread, its item's number and deadline.
         self._busy: dict[_Thread, tuple[int, float]] = {}
         self._replies: _Replies = SimpleQueue()
@@ -81,7 +76,7 @@ class ThreadedDriver(Driver):
     def on_worker_stop(self) -> None:
         _in_each(self._idle, lambda thread: thread.driver.on_worker_stop())
 
-    def items(self, limit: int) -> Iterator[list[str] | ItemError]:
+    def items(self, limit: int) -> Iterator[list[str] | TryError]:
         self._idle[-1].driver.request = self.request
         chunks = self._idle[-1].driver.items(limit)
         while True:
@@ -93,28 +88,32 @@ class ThreadedDriver(Driver):
                 return
             yield chunk
 
-    def exchange(self, new: list[tuple[int, str]], timeout: float, wait: float) -> Report:
-        """Start the new items, and wait up to `wait` seconds for any item to end."""
+    def ready(self) -> None:
+        """Its answer shows that the worker has started."""
+
+    def run(self, new: list[tuple[int, str]], until: float, *_: object) -> Report:
+        """Start the new items, and wait until that time at most for any item to end."""
         for number, item in new:
             thread = self._idle.pop()
             # For the integrations. Nothing can interrupt a thread.
-            (deadline := Deadline()).set(monotonic() + timeout)
+            (deadline := Deadline()).set(monotonic() + self._options.item_timeout)
             thread.driver.request = Request("do", (), {}, deadline)
             self._busy[thread] = number, deadline.at
-            thread.post(partial(thread.driver.do, item), self._replies)
+            thread.post(partial(thread.driver.do, number, item), self._replies)
         first_deadline = min((due for _, due in self._busy.values()), default=math.inf)
-        wait = max(0.0, min(wait, first_deadline - monotonic()))
-        ended: list[tuple[int, ItemError | None]] = []
+        wait = max(0.0, min(until, first_deadline) - monotonic())
+        ended: list[tuple[int, Ending]] = []
         with contextlib.suppress(Empty):
             while True:
-                thread, outcome, error = self._replies.get(timeout=0 if ended else wait)
+                thread, ending, error = self._replies.get(timeout=0 if ended else wait)
                 if thread in self._busy:
-                    number, _ = self._busy.pop(thread)
-                    ended.append((number, outcome if error is None else ItemError.of(error)))
+                    number = self._busy.pop(thread)[0]
+                    ended.append((number, ending if error is None else TryError.of(error)))
                     self._idle.append(thread)
         for thread, (number, due) in list(self._busy.items()):
             if monotonic() > due:
                 del self._busy[thread]
-                ended.append((number, ItemError.overran(timeout)))
+                frames = traceback.extract_stack(sys._current_frames()[thread.ident])
+                ended.append((number, TryError.overran(self._options, format_frames(frames))))
                 self._is_stuck = True
         return Report(ended, [number for number, _ in self._busy.values()], self._is_stuck)

@@ -1,0 +1,292 @@
+"""The feeder: it carries a task's items, or a queue's jobs, to the workers that are free.
+
+One loop does all the deciding and all the writing. In each turn it records what has ended, finds
+the free workers, deals items out to them, has these marked as started, and only then sends them.
+A greenlet for each call waits for the answer.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, Protocol
+
+import gevent
+from gevent.event import Event
+
+from ..._core.errors import InvokeError, InvokeTimeout, PoolBusy, PoolUnavailable
+from ..._core.settings import check_timeout
+from ..._launcher.private_pool import PrivatePool
+from .._config import Options
+from .._endings import Ending, TryError
+from .._worker.board import Board, create_boards
+from .._worker.drivers import Report
+
+# Quick idempotent items travel in groups. A worker starts none of a group's after this time.
+_GROUP_TIME = 0.02
+_LARGEST_GROUP = 500
+# Calls that end together share one commit, which takes longer than a quick item.
+_QUICK_CALL = 0.002
+# An item may hold the GIL for all of its time, and a threaded worker then needs a moment more.
+_TIME_TO_ANSWER = 2.0
+_LONGEST_THREADED_CALL = 0.1
+# A worker that was free a moment ago may have died. Its items are not kept marked for the next.
+_LONGEST_WAIT_TO_SEND = 0.1
+
+
+class WorkersFailed(Exception):
+    """The workers did not start, or took no item. New ones may do better."""
+
+
+@dataclass(slots=True)
+class Item:
+    """One item of a task, or one job."""
+
+    number: int
+    options: Options
+    # What the worker's driver gets.
+    message: Any = None
+    # Its failed tries. None for a task's item that has no row in `retries`.
+    tries: int | None = None
+    # How often it has been in a worker that died.
+    crashes: int = 0
+    progress: tuple[int, int] | None = None
+    is_cancelled: bool = False
+
+
+def goes_in_groups(options: Options) -> bool:
+    return options.idempotent and options.rate is None
+
+
+class Source(Protocol):
+    """Where the items come from, and where their endings go."""
+
+    def record(self, item: Item, ending: Ending | None) -> None:
+        """With no ending, the item has certainly not run."""
+
+    def take(self, beside: Item | None) -> Item | None:
+        """The next item, if it may start now, and in a worker that has that other one."""
+
+    def commit(self, taken: list[Item]) -> list[Item]:
+        """Save the endings, and mark what was taken. Returns the items that are now to start."""
+
+    def delay(self, has_room: bool) -> float:
+        """Seconds until the next turn, if no call ends."""
+
+    def descriptors(self) -> list[int]:
+        """If one of these is readable while a worker has room, it is time for a turn."""
+
+    def is_over(self, is_idle: bool, has_room: bool) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Slot:
+    """What the feeder knows of one worker."""
+
+    index: int
+    board: Board
+    running: dict[int, Item] = field(default_factory=dict)
+    # The items of the present call, in their order.
+    group: list[Item] = field(default_factory=list)
+    call: Any = None
+    sent_at: float = 0.0
+    # When a group's other items are to be taken back from behind a slow one.
+    split_at: float = math.inf
+    group_length: int = 1
+    is_stuck: bool = False
+
+
+class Feeder:
+    """Runs a source's items on a pool's workers."""
+
+    def __init__(self, pool: PrivatePool, size: int, threads: int, start_timeout: float) -> None:
+        self._pool = pool
+        self._threads = threads
+        self._start_timeout = start_timeout
+        self._path = f"{pool.directory}/boards"
+        self._slots = [_Slot(*each) for each in enumerate(create_boards(self._path, size))]
+        self._ended: list[tuple[Item, Ending | None]] = []
+        self._failure: Exception | None = None
+        self._woken = Event()
+
+    def run(self, source: Source) -> None:
+        """Raises WorkersFailed only when no item is running."""
+        try:
+            while self._turn(source):
+                pass
+        finally:
+            for slot in self._slots:
+                if slot.call is not None:
+                    gevent.kill(slot.call)
+        if self._failure is not None:
+            raise self._failure
+
+    def _turn(self, source: Source) -> bool:
+        self._woken.clear()
+        busy = [slot for slot in self._slots if slot.call is not None]
+        free = [slot for slot in self._slots if slot.call is None and self._is_ready(slot)]
+        for slot in busy:
+            self._look_at(slot)
+        ended, self._ended = self._ended, []
+        for item, ending in ended:
+            source.record(item, ending)
+        groups = self._deal(source, free)
+        taken = [item for group in groups.values() for item in group]
+        if len(marked := source.commit(taken)) < len(taken):
+            numbers = {item.number for item in marked}
+            groups = {s: [i for i in group if i.number in numbers] for s, group in groups.items()}
+        for slot, group in groups.items():
+            if group or slot.running:
+                self._send(slot, group, source)
+        for slot in busy:
+            for item in slot.running.values():
+                if item.is_cancelled:
+                    slot.board.cancel(item.number)
+        is_idle = not (self._ended or any(slot.running for slot in self._slots))
+        has_room = self._failure is None and any(slot.call is None for slot in free)
+        if source.is_over(is_idle, has_room) or (is_idle and self._failure):
+            return False
+        self._wait(source.delay(has_room), source.descriptors() if has_room else [])
+        return True
+
+    def _is_ready(self, slot: _Slot) -> bool:
+        """If its worker is dead or starting, a call that carries no item waits for it."""
+        if slot.is_stuck and not slot.running:
+            self._pool.retire(slot.index)
+            slot.is_stuck = False
+        if self._pool.is_free(slot.index):
+            return True
+        if self._failure is None or slot.running:
+            slot.call = gevent.spawn_raw(self._in_greenlet, self._await_worker, slot)
+        return False
+
+    def _deal(self, source: Source, free: list[_Slot]) -> dict[_Slot, list[Item]]:
+        """One item to each in turn, so that no worker idles while another has several."""
+
+        def add_one(slot: _Slot) -> bool:
+            group = groups[slot]
+            first = group[0] if group else next(iter(slot.running.values()), None)
+            room = self._threads - len(slot.running)
+            if self._threads == 1 and first and goes_in_groups(first.options):
+                room = slot.group_length
+            if len(group) >= room or (item := source.take(first)) is None:
+                return False
+            group.append(item)
+            return True
+
+        groups: dict[_Slot, list[Item]] = {slot: [] for slot in free}
+        has_room = [slot for slot in free if not (slot.is_stuck or self._failure)]
+        while has_room:
+            has_room = list(filter(add_one, has_room))
+        return groups
+
+    def _send(self, slot: _Slot, group: list[Item], source: Source) -> None:
+        slot.running.update((item.number, item) for item in group)
+        slot.group, slot.sent_at = group, monotonic()
+        slot.board.clear()
+        if self._threads == 1:
+            until = slot.sent_at + _GROUP_TIME
+            slot.split_at = until if len(group) > 1 else math.inf
+        else:
+            delay = source.delay(len(slot.running) < self._threads and not slot.is_stuck)
+            until = slot.sent_at + min(max(delay, _QUICK_CALL), _LONGEST_THREADED_CALL)
+        slot.call = gevent.spawn_raw(self._in_greenlet, self._call, slot, until)
+
+    def _wait(self, seconds: float, descriptors: list[int]) -> None:
+        seconds = min(seconds, min(slot.split_at for slot in self._slots) - monotonic())
+        watchers = [gevent.get_hub().loop.io(fd, 1) for fd in descriptors]
+        try:
+            for watcher in watchers:
+                watcher.start(self._woken.set)
+            self._woken.wait(max(seconds, 0))
+        finally:
+            for watcher in watchers:
+                watcher.close()
+        while self._ended and (sent := [slot.sent_at for slot in self._slots if slot.group]):
+            self._woken.clear()
+            if (left := max(sent) + _QUICK_CALL - monotonic()) <= 0 or not self._woken.wait(left):
+                return
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _look_at(self, slot: _Slot) -> None:
+        if (reported := slot.board.progress()) and reported[0] in slot.running:
+            slot.running[reported[0]].progress = reported[1]
+        if monotonic() > slot.split_at:
+            self._split(slot)
+
+    def _split(self, slot: _Slot) -> None:
+        """End all of a group but the item that the worker is at, so that it holds up no other."""
+        results, slot.split_at, slot.group_length = slot.board.results(), math.inf, 1
+        for position, item in enumerate(slot.group):
+            if position != len(results):
+                self._end(slot, item.number, results[position] if position < len(results) else None)
+
+    def _end(self, slot: _Slot, number: int, ending: Ending | None) -> None:
+        if (item := slot.running.pop(number, None)) is not None:
+            self._ended.append((item, ending))
+
+    def _end_all(self, slot: _Slot, ending: Ending | None) -> None:
+        for number in list(slot.running):
+            self._end(slot, number, ending)
+
+    # The rest runs in a call's greenlet.
+
+    def _in_greenlet(self, work: Any, slot: _Slot, *args: Any) -> None:
+        try:
+            work(slot, *args)
+        except Exception as error:
+            is_gone = isinstance(error, (PoolBusy, PoolUnavailable))
+            failure = WorkersFailed("No worker took an item in time. The log says why.")
+            self._failure = self._failure or (failure if is_gone else error)
+            for item in list(slot.running.values()):
+                self._end(slot, item.number, TryError.lost("died or was replaced", item.options))
+        slot.call, slot.group, slot.split_at = None, [], math.inf
+        self._woken.set()
+
+    def _await_worker(self, slot: _Slot) -> None:
+        try:
+            self._pool.call("ready", (), self._start_timeout, self._start_timeout, slot.index)
+        except InvokeError as error:
+            if not error.may_have_run:
+                raise
+
+    def _call(self, slot: _Slot, until: float) -> None:
+        options, earlier = next(iter(slot.running.values())).options, {*slot.running}
+        new = [(item.number, item.message) for item in slot.group]
+        earlier.difference_update(number for number, _ in new)
+        extra = _TIME_TO_ANSWER if self._threads > 1 else _GROUP_TIME * (len(new) > 1)
+        timeout, worker = check_timeout(options.item_timeout + extra), self._pool.worker(slot.index)
+        try:
+            report: Report = self._pool.call(
+                "run",
+                (new, until, self._path, slot.index),
+                timeout,
+                _LONGEST_WAIT_TO_SEND,
+                slot.index,
+            )
+        except (PoolBusy, PoolUnavailable):
+            for number, _ in new:
+                self._end(slot, number, None)
+            return
+        except InvokeError as error:
+            # Neither its lock's next job nor its own next try may start while it still runs.
+            while isinstance(error, InvokeTimeout) and self._pool.is_busy(worker):
+                with contextlib.suppress(InvokeError):
+                    self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, slot.index)
+            self._look_at(slot)
+            if slot.split_at < math.inf:
+                self._split(slot)
+            self._end_all(slot, TryError.of_call(error, options, self._pool.last_stack(worker)))
+            return
+        slot.split_at, slot.is_stuck = math.inf, report.is_stuck
+        self._look_at(slot)
+        for number, ending in report.ended:
+            self._end(slot, number, ending)
+        for number in [each for each in slot.running if each not in report.running]:
+            # A worker that does not know an earlier item has replaced the one that had it.
+            lost = TryError.lost("died or was replaced", options) if number in earlier else None
+            self._end(slot, number, lost)
+        fits = int(len(report.ended) * _GROUP_TIME / 2 / (monotonic() - slot.sent_at))
+        slot.group_length = max(1, min(fits, 2 * slot.group_length, _LARGEST_GROUP))
