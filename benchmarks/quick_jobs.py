@@ -1,16 +1,20 @@
-"""Jobs beside huey and procrastinate, an idle queue, and one task on several dispatchers.
+"""Jobs beside their peers, an idle queue, and one task on several dispatchers.
 
 Each contender has two processes that run jobs, and waits for the disk at each commit.
 """
 
 import contextlib
+import os
 import statistics
 import time
+from functools import partial
 from time import monotonic
+from unittest import mock
 
 import sqlalchemy as sa
 from results import OURS
 from servers import running, scratch, wait_until
+from subject.marks import EVERY
 from task_servers import (
     chosen_databases,
     cpu_seconds,
@@ -20,53 +24,92 @@ from task_servers import (
     wait_for_task,
 )
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 JOBS = 1500
 LONE_JOBS = 40
 IDLE_SECONDS = 20
 SPREAD_ITEMS = 6000
 
 
+# Each contender gives its module, and a context in which its workers run.
+
+
+@contextlib.contextmanager
+def _processes(*commands):
+    with scratch() as directory, contextlib.ExitStack() as stack:
+        for command in commands:
+            stack.enter_context(running(command, directory))
+        yield
+
+
 @contextlib.contextmanager
 def huey(url):
     # By default its idle workers look for a job ever more rarely, up to every 10 s.
     options = ["-w", "2", "-k", "process", "-d", "0.01", "-m", "0.01", "-n", "-q"]
-    with (
-        imported("huey_batch", url=url) as module,
-        scratch() as directory,
-        running(["huey_consumer", "huey_batch.huey", *options], directory),
-    ):
-        yield module
+    with imported("huey_batch", url=url) as module:
+        yield module, _processes(["huey_consumer", "huey_batch.huey", *options])
+
+
+@contextlib.contextmanager
+def pgqueuer(url):
+    with imported("pgqueuer_batch", url=url) as module, module.connection():
+        module.install()
+        yield module, _processes(*[["pgq", "run", "pgqueuer_batch:main"]] * 2)
 
 
 @contextlib.contextmanager
 def procrastinate(url):
     command = ["procrastinate", "--log-level=warning", "--app=procrastinate_batch.app", "worker"]
-    with imported("procrastinate_batch", url=url) as module, module.app.open(), scratch() as home:
+    with imported("procrastinate_batch", url=url) as module, module.app.open():
         module.app.schema_manager.apply_schema()
-        with running(command, home), running(command, home):
-            yield module
+        yield module, _processes(command, command)
 
 
 @contextlib.contextmanager
-def gsyncinvoke(url):
-    with imported("job_batch", url=url) as module, dispatcher("job_batch"):
-        yield module
+def gsyncinvoke(url, **job):
+    with imported("job_batch", url=url, job=job) as module:
+        yield module, dispatcher("job_batch")
 
 
-PEERS = {"SQLite": [huey], "PostgreSQL": [procrastinate], "MariaDB": []}
+# Each with a backlog that takes it a few seconds.
+PEERS = {
+    "SQLite": {"huey": (huey, 6000)},
+    "PostgreSQL": {"PGQueuer": (pgqueuer, 15_000), "procrastinate": (procrastinate, 1000)},
+    "MariaDB": {},
+}
+OUR_JOBS = {
+    OURS: (gsyncinvoke, 6000),
+    f"{OURS}, idempotent": (partial(gsyncinvoke, idempotent=True), 15_000),
+}
 
 
-def _lone_job(queue):
+@contextlib.contextmanager
+def marks():
+    """Gives a function that waits for so many jobs, and returns the rate of the last 80 %."""
+
+    def rate(count):
+        def times():
+            return sorted(map(float, path.read_text().split()))
+
+        wait_until(lambda: len(times()) >= count // EVERY, 0.1)
+        steady = times()[count // EVERY // 5 : count // EVERY]
+        return (len(steady) - 1) * EVERY / (steady[-1] - steady[0])
+
+    with scratch() as directory, mock.patch.dict(os.environ, MARKS=str(path := directory / "m")):
+        path.touch()
+        yield rate
+
+
+def lone_job(queue):
     began = monotonic()
     job = queue.submit(-1)
     wait_until(lambda: queue.is_done(job), 0.001, patience=60)
     return monotonic() - began
 
 
-def _median_ms(queue):
+def median_ms(queue):
     """With uneven gaps, so that a poll cannot fall into step with the submits."""
-    times = [time.sleep(0.02 + n % 7 * 0.003) or _lone_job(queue) for n in range(LONE_JOBS)]
+    times = [time.sleep(0.02 + n % 7 * 0.003) or lone_job(queue) for n in range(LONE_JOBS)]
     return statistics.median(times) * 1000
 
 
@@ -81,19 +124,26 @@ def jobs_per_second(queue, count):
 
 def jobs(results):
     for database in chosen_databases():
-        latency = f"A job on {database}, ms from submit to done"
         with database_server(database) as server:
-            for contender in [*PEERS[database], gsyncinvoke] * ROUNDS:
-                name = contender.__name__
-                with contender(server.new_database()) as queue:
-                    _lone_job(queue)
-                    results.add(latency, name, _median_ms(queue))
-                    results.add(f"Jobs/s on {database}", name, jobs_per_second(queue, JOBS))
-                    if name == OURS:
-                        busy = [queue.tasks.submit("Slow", {"items": 10_000}) for _ in range(2)]
-                        for task_id in busy:
-                            wait_until(lambda q=queue, n=task_id: q.tasks.get(n).success)
-                        results.add(latency, f"{OURS}, beside batches", _median_ms(queue))
+            for name, contender in [*(PEERS[database] | OUR_JOBS).items()] * ROUNDS:
+                _measure(results, database, name, *contender, server.new_database())
+
+
+def _measure(results, database, name, contender, backlog, url):
+    latency = f"A job on {database}, ms from submit to done"
+    with marks() as rate, contender(url) as (queue, workers):
+        for item in range(backlog):
+            queue.submit(item)
+        with workers:
+            results.add(f"Draining a backlog on {database}, jobs/s", name, rate(backlog))
+            wait_until(queue.is_empty)
+            results.add(latency, name, median_ms(queue))
+            measure = f"Submitting while the workers run on {database}, jobs/s"
+            results.add(measure, name, jobs_per_second(queue, JOBS))
+            if name == OURS:
+                for task_id in [queue.tasks.submit("Slow", {"items": 10_000}) for _ in range(2)]:
+                    wait_until(lambda task_id=task_id: queue.tasks.get(task_id).success)
+                results.add(latency, f"{OURS}, beside batches", median_ms(queue))
 
 
 def idle(results):
@@ -103,7 +153,7 @@ def idle(results):
             url = stack.enter_context(database_server(database)).new_database()
             with imported("job_batch", url=url) as queue:
                 pids[database] = stack.enter_context(dispatcher("job_batch")).pid
-                _lone_job(queue)
+                lone_job(queue)
         time.sleep(2)
         before = {database: cpu_seconds(pid) for database, pid in pids.items()}
         time.sleep(IDLE_SECONDS)

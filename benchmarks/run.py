@@ -2,6 +2,7 @@
 
 import argparse
 
+import backlogs
 import batches
 import blocking
 import calls
@@ -25,8 +26,9 @@ SECTIONS = {
         blocking.blocking,
         *(integrations.integrations, integrations.cancelling),
         *(models.model, scaling.preload, scaling.autoscaling),
-        *(batches.tasks, batches.plain_tasks, batches.history, batches.long_tasks),
+        *(batches.tasks, batches.long_tasks),
         *(quick_jobs.jobs, quick_jobs.idle, quick_jobs.spread),
+        *(backlogs.backlogs, backlogs.others, backlogs.bulk, backlogs.named_queues),
         *(campaign.campaign, large_queue.large_queue),
     )
 }

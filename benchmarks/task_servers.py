@@ -24,6 +24,11 @@ def chosen_databases():
     return [name for name in DATABASES if not wanted or name.lower() in wanted]
 
 
+def from_tests(module):
+    with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "tests")]):
+        return importlib.import_module(module)
+
+
 class _SQLite:
     def __init__(self, home):
         self.home, self._count = home, 0
@@ -40,8 +45,7 @@ def database_server(name, durable=True):
         with tempfile.TemporaryDirectory(prefix="bench") as home:
             yield _SQLite(home)
         return
-    with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "tests")]):
-        server = getattr(importlib.import_module("databases"), name)()
+    server = getattr(from_tests("databases"), name)()
     try:
         if durable:
             server.stop()

@@ -1,5 +1,3 @@
-"""Uses only what release 0.1 has, so that it can be measured too."""
-
 import json
 import os
 import time

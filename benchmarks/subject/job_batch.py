@@ -1,15 +1,31 @@
 import json
 import os
 import time
+from datetime import timedelta
+
+from marks import mark
 
 from gsyncinvoke.tasks import Task, TaskQueue
 
-tasks = TaskQueue(**json.loads(os.environ["QUEUE"]), processes=2, job_workers=2)
+settings = {"processes": 2, "job_workers": 2} | json.loads(os.environ["QUEUE"])
+options, names = settings.pop("job", {}), settings.pop("names", 0)
+if "keep_seconds" in settings:
+    settings["keep"] = timedelta(seconds=settings.pop("keep_seconds"))
+tasks = TaskQueue(**settings)
 
 
-@tasks.job
+@tasks.job(**options)
 def do(item):
-    pass
+    mark(item)
+
+
+for number in range(names):
+    tasks.job(name=f"do{number}", **options)(do.__wrapped__)
+
+
+@tasks.job(queue="slow" if isinstance(settings["job_workers"], dict) else "default")
+def sleep(seconds):
+    time.sleep(seconds)
 
 
 @tasks.register

@@ -2,6 +2,7 @@ import json
 import os
 
 import procrastinate
+from marks import mark
 
 url = json.loads(os.environ["QUEUE"])["url"].replace("+psycopg2", "")
 app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
@@ -9,7 +10,7 @@ app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
 
 @app.task(name="do")
 def do(item):
-    pass
+    mark(item)
 
 
 def submit(item):
