@@ -22,7 +22,7 @@ from http.client import HTTPException
 import psutil
 from servers import SUBJECT, gunicorn, running, wait_until
 
-from gsyncinvoke._launcher.servers import find_pools, read_pools
+from gsyncinvoke._launcher.readings import read_servers
 from gsyncinvoke._protocol import slots
 from gsyncinvoke._protocol.table import Table
 
@@ -68,7 +68,7 @@ class Run:
             self.server.process.send_signal(signal.SIGHUP)
             return
         if fault == "scale":
-            for pool in find_pools(str(self.server.directory)):
+            for pool in self.pools():
                 if pool.name == "Bank":
                     with contextlib.suppress(OSError):
                         slots.resize(Table(pool.table_path), 1 + int(dice * 4))
@@ -82,9 +82,13 @@ class Run:
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             victims[int(dice * len(victims))].kill()
 
+    def pools(self):
+        servers = read_servers(str(self.server.directory))
+        return [pool for server in servers for pool in server.all_pools]
+
     def has_settled(self):
         wanted = {"worker Echo": WORKERS, "web worker": WEB_WORKERS, "supervisor": 1, "standby": 1}
-        pools = [reading for _, reading in read_pools(find_pools(str(self.server.directory)))]
+        pools = [pool.as_json() for pool in self.pools()]
         ready = Counter(
             pool["name"]
             for pool in pools

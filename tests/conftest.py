@@ -16,7 +16,7 @@ from hypothesis import settings
 import gsyncinvoke
 from gsyncinvoke._caller import call
 from gsyncinvoke._core import context
-from gsyncinvoke._launcher.generations import Generations
+from gsyncinvoke._launcher.generation import Generations
 from gsyncinvoke._supervisor.spec import Spec
 from gsyncinvoke.testing import inline
 

@@ -13,7 +13,7 @@ import click
 from .._core.context import RUNTIME_VARIABLE
 from .._integrations.frameworks import environment_of_command
 from .._launcher.serving import serve
-from .application import app_option, make_spec
+from .options import app_option, make_spec
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)

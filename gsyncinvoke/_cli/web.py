@@ -11,7 +11,7 @@ import click
 from .._core import discovery
 from .._core.errors import ConfigError
 from .._launcher.readings import read_servers
-from .application import app_option
+from .options import app_option
 from .tasks.queues import Application, database_errors
 
 _TOKEN_VARIABLE = "GSYNCINVOKE_WEB_TOKEN"

@@ -11,7 +11,7 @@ from .._core.errors import ConfigError, PoolUnavailable
 from .._core.settings import check_count
 
 if TYPE_CHECKING:
-    from .servers import RunningGeneration
+    from .readings import RunningGeneration
 
 # By server id.
 _bindings: dict[str, context.Binding] = {}
@@ -63,7 +63,7 @@ def _bound(generation: "RunningGeneration", temp_dir: str | None) -> Iterator[No
 def _find_own(temp_dir: str | None) -> "list[RunningGeneration]":
     """Root sees every user's servers, but must not unpickle what another user sends."""
     # Imported late, so that importing gsyncinvoke loads nothing that gevent patches.
-    from .servers import find_generations
+    from .readings import find_generations
 
     own = []
     for each in find_generations(temp_dir):
@@ -74,7 +74,7 @@ def _find_own(temp_dir: str | None) -> "list[RunningGeneration]":
 
 
 def _choose(temp_dir: str | None, server_pid: int | None) -> "list[RunningGeneration]":
-    found = [each for each in _find_own(temp_dir) if each.pools()]
+    found = [each for each in _find_own(temp_dir) if each.pool_names]
     wanted = [each for each in found if server_pid in (None, each.server_pid)]
     # A server that is starting or leaving is used only if no other is there.
     wanted = [each for each in wanted if each.state == "serving"] or wanted
@@ -90,7 +90,7 @@ def _choose(temp_dir: str | None, server_pid: int | None) -> "list[RunningGenera
             "program as the user of its web workers."
         )
     # If some pool has only one server, the others are refused when they are called.
-    if 1 not in (counts := Counter(pool.name for each in chosen for pool in each.pools())).values():
+    if 1 not in (counts := Counter(name for each in chosen for name in each.pool_names)).values():
         raise ConfigError(
             f"Several servers have a pool {next(iter(counts))!r}. Choose one with "
             f"connect(temp_dir=...) or connect(server_pid=...): {_pids(chosen)}."

@@ -9,12 +9,10 @@ from typing import Any
 
 from .._core import context
 from .._core.errors import ConfigError
-from .._os.log import LogTarget
-from .._os.log_format import find_json_template
+from .._os.log import LogTarget, find_json_template
 from .._protocol.runtime import TEMP_DIR_REMEDY
 from .._supervisor.spec import Spec
-from .generation import TempDir
-from .generations import Generations
+from .generation import Generations, TempDir
 
 _STOP_SIGNALS = {signal.SIGTERM: "term", signal.SIGINT: "int", signal.SIGQUIT: "quit"}
 _PRELOAD_WARNING = (

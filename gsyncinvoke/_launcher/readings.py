@@ -1,4 +1,4 @@
-"""The read model of servers, which `status`, the dashboard and the metrics all show.
+"""Finding running servers, and the read model that `status`, the dashboard and the metrics show.
 
 It reads tables and small files, and sends nothing to any process, so it never waits.
 """
@@ -10,19 +10,91 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import psutil
+
 from .._core import context
 from .._core.errors import PoolUnavailable
 from .._core.worker_info import WorkerInfo
 from .._os import native
-from .._protocol import report
+from .._os.log import read_drop_counts
+from .._protocol import report, runtime
 from .._protocol.blocking import BlockingLine, read_lines
+from .._protocol.runtime import Runtime
 from .._protocol.table import Table
-from .servers import RunningGeneration, count_dropped_records, find_generations
+from .._supervisor.spec import drop_counts_path
+from .generation import BOOT
+
+_TITLE = "gsyncinvoke: supervisor "
 
 # Closing a table's file would drop the locks that this process holds on it as a caller. So a
 # process that may make calls keeps each table open until its generation has ended.
 _kept_tables: dict[str, Table] = {}
 _kept_tables_lock = native.RLock()
+
+
+@dataclass(frozen=True)
+class RunningGeneration:
+    """A generation that has a supervisor, and its manifest at one moment."""
+
+    runtime: Runtime
+    manifest: dict[str, Any]
+
+    @property
+    def server_pid(self) -> int:
+        return int(self.manifest["server_pid"])
+
+    @property
+    def server_id(self) -> str:
+        return str(self.manifest.get("server_id", self.server_pid))
+
+    @property
+    def state(self) -> str:
+        """One of "starting", "serving" and "retired"."""
+        return str(self.manifest.get("state", "serving"))
+
+    @property
+    def pool_names(self) -> list[str]:
+        return list(self.manifest["pools"])
+
+
+def _count_dropped_records(home: Runtime) -> int:
+    try:
+        return read_drop_counts(drop_counts_path(home))
+    except FileNotFoundError:
+        return 0
+
+
+def find_generations(temp_dir: str | None) -> list[RunningGeneration]:
+    """Oldest first."""
+    found = []
+    for path in _directories(temp_dir):
+        home = Runtime(path)
+        # It may be starting, or may stop at any moment.
+        with contextlib.suppress(OSError):
+            manifest = home.read_manifest()
+            if home.is_supervised() and not manifest["private"]:
+                found.append(RunningGeneration(home, manifest))
+    return sorted(found, key=lambda each: each.manifest["started"])
+
+
+def _directories(temp_dir: str | None) -> set[str]:
+    if temp_dir is not None:
+        return {home.path for home in runtime.find(temp_dir)}
+    usual = {os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp"}
+    paths = [home.path for parent in usual for home in runtime.find(parent)]
+    for process in psutil.process_iter(["cmdline"]):
+        if path := _directory_in(process.info["cmdline"] or []):
+            # The second is how a service with a private /tmp is seen from outside.
+            paths += [*filter(runtime.is_ours, (path, f"/proc/{process.pid}/root{path}"))][:1]
+    return set({os.path.basename(path): path for path in paths}.values())
+
+
+def _directory_in(command: list[str]) -> str | None:
+    """A supervisor's title names its directory. On macOS, which has no titles, an argument does."""
+    if command[2:3] == [BOOT] and len(command) > 4:
+        return command[4]
+    title = " ".join(command).rstrip()
+    return title.removeprefix(_TITLE) if title.startswith(_TITLE) else None
 
 
 @dataclass(frozen=True)
@@ -71,7 +143,7 @@ class PoolReading:
 
 
 @dataclass(frozen=True)
-class Dispatcher:
+class DispatcherReading:
     """A dispatcher as its supervisor sees it."""
 
     pid: int | None
@@ -90,7 +162,7 @@ class ServerReading:
     starting: list[PoolReading]
     #: Those that a HUP has replaced, and that are still there.
     retired: list[PoolReading]
-    dispatchers: list[Dispatcher]
+    dispatchers: list[DispatcherReading]
     dropped_log_records: int
     #: The threshold in seconds, or None if blocking is not reported.
     report_blocking: float | None
@@ -167,11 +239,11 @@ def _read_server(
         starting=read_pools(generations[at + 1 :]),
         retired=read_pools(generations[:at]),
         dispatchers=[
-            Dispatcher(service["pid"], service["state"])
+            DispatcherReading(service["pid"], service["state"])
             for each in generations
             for service in each.manifest.get("services", ())
         ],
-        dropped_log_records=count_dropped_records(current.runtime),
+        dropped_log_records=_count_dropped_records(current.runtime),
         report_blocking=current.manifest.get("report_blocking"),
         blocking=read_lines(current.runtime),
     )

@@ -12,7 +12,7 @@ from .._integrations import frameworks
 
 if TYPE_CHECKING:
     from .._supervisor.spec import Spec
-    from .generations import Generations
+    from .generation import Generations
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def serve(
     env: Mapping[str, str] | None = None,
 ) -> "Iterator[Generations]":
     """Run a first generation, which this process can call, and at the end stop all of them."""
-    from .generations import Generations
+    from .generation import Generations
 
     generations = Generations()
     binding = generations.start_next(spec, temp_dir, env).binding

@@ -11,11 +11,12 @@ import resource
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from .._core.errors import Error
-from .._core.own_code import PACKAGE as PACKAGE
+from .._core.own_code import PACKAGE
 from . import native
 from .control_socket import ControlSocket
 
@@ -78,7 +79,14 @@ def few_collections() -> Iterator[None]:
             gc.set_threshold(before[0])
 
 
-def shed_parent(keep: Iterable[int]) -> None:
+def fork_without_warning() -> int:
+    """Python's own warning about threads does not name them, as ours does."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return int(native.fork())
+
+
+def release_inherited(keep: Iterable[int]) -> None:
     """Give up the parent's signal handlers, and all of its descriptors but `keep`."""
     # The parent's objects must never be collected here: their descriptors are closed.
     gc.freeze()

@@ -1,13 +1,16 @@
-"""Logging into the server's error log, from processes that the server knows nothing of."""
+"""Logging into the server's error log, in its format, from processes that it knows nothing of."""
 
 import contextlib
+import json
 import logging
 import os
+import re
 import stat
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from select import PIPE_BUF, POLLOUT
 from time import monotonic
 from typing import Any
@@ -15,7 +18,6 @@ from typing import Any
 from .._core import own_code
 from .._core.text import printable_lines
 from . import native
-from .log_format import JsonFormatter
 
 log = logging.getLogger("gsyncinvoke")
 
@@ -28,6 +30,9 @@ _TEXT = (
 _LARGEST_WRITE = 2**16
 _COUNTERS = 512
 _COUNTER_BYTES = 8
+
+_DATE_AND_TIME = re.compile(r"\d\d:\d\d:\d\d")
+_DAY = 86400
 
 
 @dataclass(frozen=True)
@@ -193,3 +198,71 @@ def _open_as(path: str, fd: int) -> None:
     opened = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
     os.dup2(opened, fd, inheritable=fd <= 2)
     native.close(opened)
+
+
+def find_json_template(formatter: logging.Formatter) -> Any:
+    """The shape of the server's JSON records, or None if they are not JSON.
+
+    The formatter is the user's code, which the supervisor must not run. So the server formats one
+    sample record, and each value that came from an attribute is replaced by "%(attribute)s".
+    """
+    record = logging.LogRecord(
+        "sample.name", logging.WARNING, "/sample/path.py", 987654, "sample text", (), None, "sample"
+    )
+    try:
+        sample = json.loads(formatter.format(record))
+    except Exception:
+        return None
+    attributes = _attributes(record)
+
+    def generalize(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: generalize(each) for key, each in value.items()}
+        for name, known in attributes.items():
+            if known and value in (known, str(known)):
+                return f"%({name})s"
+        if isinstance(value, str) and _DATE_AND_TIME.search(value):
+            return "%(iso_time)s"
+        if isinstance(value, (int, float)) and abs(value - record.created) < _DAY:
+            return "%(created)s"
+        if isinstance(value, str):
+            # A value such as "path.py:987654" or "WARNING sample text".
+            value = value.replace("%", "%%")
+            for name in ("message", "name", "levelname", "pathname", "filename", "lineno"):
+                value = value.replace(str(attributes[name]), f"%({name})s")
+        return value
+
+    template = generalize(sample)
+    return template if isinstance(sample, dict) and "%(message)s" in str(template) else None
+
+
+class JsonFormatter(logging.Formatter):
+    """Fills in a template. A traceback is part of the message."""
+
+    def __init__(self, template: Any) -> None:
+        super().__init__()
+        self._template = template
+
+    def format(self, record: logging.LogRecord) -> str:
+        attributes = {**_attributes(record), "message": super().format(record)}
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: fill(each) for key, each in value.items()}
+            if not isinstance(value, str):
+                return value
+            whole = re.fullmatch(r"%\((\w+)\)s", value)
+            return attributes[whole[1]] if whole else value % attributes
+
+        return json.dumps(fill(self._template), default=str)
+
+
+def _attributes(record: logging.LogRecord) -> dict[str, Any]:
+    names = "name levelname levelno pathname filename module lineno funcName process thread created"
+    moment = datetime.fromtimestamp(record.created, timezone.utc)
+    return {
+        "message": record.getMessage(),
+        "lower_levelname": record.levelname.lower(),
+        "iso_time": moment.isoformat(timespec="milliseconds"),
+        **{name: getattr(record, name) for name in names.split()},
+    }

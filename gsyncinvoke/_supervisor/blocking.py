@@ -14,7 +14,7 @@ from .._os.control_socket import Inbox
 from .._os.log import log
 from .._protocol import blocking
 from .._protocol.blocking import REPORT_INTERVAL, BlockingLine, Place, Report
-from .spec import Host
+from .spec import Resources
 
 MOST_LINES = 100
 _SHORTEST_SILENCE = 1.0
@@ -43,13 +43,13 @@ class _WebWorker:
 class BlockingReport:
     """Reads the pipe, logs each new line, and publishes the sums."""
 
-    def __init__(self, host: Host, threshold: float) -> None:
-        self._host = host
+    def __init__(self, resources: Resources, threshold: float) -> None:
+        self._resources = resources
         self._threshold = threshold
         # A standby goes on from what its supervisor had published.
         self._lines = {
             (each.file, each.line, each.function): each
-            for each in blocking.read_lines(host.runtime)
+            for each in blocking.read_lines(resources.runtime)
         }
         self._logged = set(self._lines)
         self._workers: dict[int, _WebWorker] = {}
@@ -59,11 +59,11 @@ class BlockingReport:
         self._checked_at = monotonic()
         self._published_at = 0.0
         self._has_changed = True
-        self._pipe = blocking.open_pipe(host.runtime)
-        host.children.also_wait_for(self._pipe, True)
+        self._pipe = blocking.open_pipe(resources.runtime)
+        resources.children.also_wait_for(self._pipe, True)
 
     def close(self) -> None:
-        self._host.children.also_wait_for(self._pipe, False)
+        self._resources.children.also_wait_for(self._pipe, False)
         os.close(self._pipe)
 
     def step(self) -> float:
@@ -163,7 +163,7 @@ class BlockingReport:
         self._published_at = monotonic()
         # On a full disk, it is tried again.
         with contextlib.suppress(OSError):
-            blocking.write_lines(self._host.runtime, list(self._lines.values()))
+            blocking.write_lines(self._resources.runtime, list(self._lines.values()))
             self._has_changed = False
 
 

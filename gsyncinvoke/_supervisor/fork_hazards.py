@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from .._core import own_code
-from .._os.template_main import find_restarted_threads
+from .._os import child_main, native
 
 _GENERATORS = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
 # These start their thread again when a fork needs it, or work as well without it.
@@ -72,7 +72,7 @@ def _find_instances(module: str, class_name: str) -> list[Any]:
 
 
 def _find_threads(python_threads: set[int | None]) -> Iterator[str]:
-    restarted = find_restarted_threads()
+    restarted = _find_restarted_threads()
     for thread in threading.enumerate():
         python_threads.add(thread.native_id)
         code = getattr(thread, "_target", None) or type(thread)
@@ -82,11 +82,29 @@ def _find_threads(python_threads: set[int | None]) -> Iterator[str]:
                 f"the thread {thread.name!r}, which will not run in the workers, so a call that "
                 "waits for it will time out"
             )
-    if native := {each.id for each in psutil.Process().threads()} - python_threads:
+    if unknown := {each.id for each in psutil.Process().threads()} - python_threads:
         yield (
-            f"{len(native)} native thread(s), which will not run in the workers (ONNX Runtime and "
+            f"{len(unknown)} native thread(s), which will not run in the workers (ONNX Runtime and "
             "PyTorch start some, unless they are set to one thread)"
         )
+
+
+def _find_restarted_threads() -> list[str]:
+    """The names of the threads in a fork of this process, which libraries have started again.
+
+    Others, such as NumPy's OpenBLAS, stop their threads in this process when it first forks.
+    """
+    ours, theirs = os.pipe()
+    if (pid := child_main.fork_without_warning()) == 0:
+        try:
+            os.write(theirs, "\0".join(each.name for each in threading.enumerate()).encode())
+        finally:
+            os._exit(0)
+    native.close(theirs)
+    names = os.read(ours, 2**16).decode()
+    native.close(ours)
+    native.waitpid(pid, 0)
+    return names.split("\0")
 
 
 def find_connections(our_fds: set[int]) -> dict[int, str]:

@@ -73,7 +73,7 @@ class ForkServer:
             lifeline, commands, status, stderr = fds
             os.setpgid(0, 0)
             os.dup2(stderr, 2)
-            child_main.shed_parent((lifeline, commands, status))
+            child_main.release_inherited((lifeline, commands, status))
             # As a child of the runner would, and with it the workers.
             child_main.die_when_closed(lifeline)
             os.environ.update(env)

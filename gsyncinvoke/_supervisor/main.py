@@ -19,10 +19,8 @@ from .._os.children import Children
 from .._os.control_socket import ControlSocket
 from .._os.log import LogFile, create_drop_counts, log
 from .._protocol import runtime
-from .lifeline import Lifeline
-from .spec import Host, Spec, drop_counts_path
-from .standby import BecameStandby
-from .supervisor import Supervisor
+from .spec import Lifeline, Resources, Spec, drop_counts_path
+from .supervisor import BecameStandby, Supervisor
 
 _WANTED_DESCRIPTORS = 16384
 
@@ -41,7 +39,7 @@ def _run(text: str, directory: str, lifeline: int, commands: int, status: int) -
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     child_main.close_all_but((*pipes, status))
-    launcher = _Launcher(status)
+    launcher = _StatusPipe(status)
     launcher.heartbeat()
     try:
         _supervise(Spec.parse(text), runtime.Runtime(directory), pipes, launcher)
@@ -53,8 +51,8 @@ def _run(text: str, directory: str, lifeline: int, commands: int, status: int) -
     os._exit(0)
 
 
-class _Launcher:
-    """The process that waits for this one's start. A relaunched supervisor has none."""
+class _StatusPipe:
+    """The pipe on which a launcher waits for this start. A relaunched supervisor has none."""
 
     def __init__(self, fd: int) -> None:
         self.waits = fd >= 0
@@ -79,7 +77,7 @@ class _Launcher:
 
 
 def _supervise(
-    spec: Spec, home: runtime.Runtime, pipes: tuple[int, int], launcher: _Launcher
+    spec: Spec, home: runtime.Runtime, pipes: tuple[int, int], launcher: _StatusPipe
 ) -> None:
     if spec.log.drop_counts is None:
         spec = replace(spec, log=replace(spec.log, drop_counts=drop_counts_path(home)))
@@ -92,7 +90,9 @@ def _supervise(
     while True:
         child_main.set_title(f"gsyncinvoke: supervisor {home.path}")
         try:
-            _serve(Host(spec, home, Children(log_file.fd), log_file), pipes, launcher, just_died)
+            _serve(
+                Resources(spec, home, Children(log_file.fd), log_file), pipes, launcher, just_died
+            )
             return
         except BecameStandby as standby:
             fd = standby.fd
@@ -105,9 +105,11 @@ def _supervise(
         just_died = True
 
 
-def _serve(host: Host, pipes: tuple[int, int], launcher: _Launcher, just_died: bool) -> None:
-    home = host.runtime
-    supervisor = Supervisor(host, Lifeline(*pipes, host.children))
+def _serve(
+    resources: Resources, pipes: tuple[int, int], launcher: _StatusPipe, just_died: bool
+) -> None:
+    home = resources.runtime
+    supervisor = Supervisor(resources, Lifeline(*pipes, resources.children))
     try:
         if launcher.waits:
             create_drop_counts(drop_counts_path(home))

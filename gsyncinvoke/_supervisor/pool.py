@@ -1,15 +1,15 @@
-"""The supervisor's side of a pool: its table and its slots."""
+"""The supervisor's side of a pool: its table, its slots, and its size under `max_workers`."""
 
 import math
 import signal
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.settings import MAX_WORKERS, Settings
 from .._os import process_tree
 from .._os.child_main import few_collections
-from .._os.children import Launch
+from .._os.children import Forker
 from .._os.control_socket import ControlSocket
 from .._os.log import log
 from .._protocol import slots
@@ -19,9 +19,8 @@ from .._protocol.table import State, Table
 from .._worker.config import WorkerConfig
 from .._worker.lifecycle import load
 from .._worker.serve import serve
-from .autoscaler import Autoscaler, Load
 from .slot import FINISH, Grace, Slot
-from .spec import Host, Plan
+from .spec import Plan, Resources
 from .template import Template
 
 # More at once would only slow each other towards start_timeout.
@@ -29,20 +28,37 @@ _STARTS_AT_ONCE = 32
 _SHORTEST_POLL_INTERVAL = 0.05
 _LONGEST_SUMMARY = 500
 
+_SAMPLE_INTERVAL = 0.025
+_SAMPLE_INTERVAL_AT_REST = 0.1
+# A queue that is gone sooner than this is no reason to start a process.
+_SHORTEST_QUEUE = 0.04
+# A queue that loses this share of its callers from one sample to the next will empty by itself.
+_DRAINING = 0.05
+# One worker in this many is kept spare, so that a steady load does not make the pool grow again.
+_SPARE_EVERY = 5
+
+
+class Load(NamedTuple):
+    """A pool at one moment."""
+
+    ready: int  # workers that are idle or busy
+    busy: int
+    waiting: int  # callers for which there is no worker
+
 
 class Pool:
     """Keeps a worker in as many slots as the table asks for."""
 
-    def __init__(self, settings: Settings, number: int, plan: Plan, host: Host) -> None:
+    def __init__(self, settings: Settings, number: int, plan: Plan, resources: Resources) -> None:
         self.settings = settings
         self.number = number
         self._plan = plan
-        self._host = host
-        self._table = Table(host.runtime.table(number), create=True)
+        self._resources = resources
+        self._table = Table(resources.runtime.table(number), create=True)
         slots.resize(self._table, self._table.size[0] or settings.workers)
         self._slots: list[Slot] = []
         self._closed = False
-        self._template = Template(host.children, partial(self._configure_worker, 0, None))
+        self._template = Template(resources.children, partial(self._configure_worker, 0, None))
         self._autoscaler: Autoscaler | None = None
         self._refused = sum(self._table.refused)
         if settings.preload and not self._preloads:
@@ -74,7 +90,7 @@ class Pool:
         size = 0 if self._closed else min(self._table.current_size(), MAX_WORKERS)
         can_fork = self._template.can_fork or not self._preloads
         for index in range(len(self._slots), size):
-            self._slots.append(Slot(self._table, index, self._host.children, self._prepare))
+            self._slots.append(Slot(self._table, index, self._resources.children, self._prepare))
         starting = sum(slot.is_starting for slot in self._slots)
         for index, slot in enumerate(self._slots):
             starting -= (was_starting := slot.is_starting)
@@ -167,7 +183,7 @@ class Pool:
         for slot in self._slots:
             slot.retire(now, grace)
 
-    def _prepare(self, index: int, is_first: bool) -> tuple[WorkerConfig, Launch]:
+    def _prepare(self, index: int, is_first: bool) -> tuple[WorkerConfig, Forker]:
         limit = self.settings.max_calls
         if limit and is_first:
             limit = first_call_limit(limit, index, self._table.current_size())
@@ -175,21 +191,21 @@ class Pool:
         title = f"gsyncinvoke: worker {self.settings.name} {index}"
         if self._preloads:
             return config, self._template.forker(title, config)
-        return config, self._host.children.forker(title, partial(_run_worker, config))
+        return config, self._resources.children.forker(title, partial(_run_worker, config))
 
     def _configure_worker(self, index: int, max_calls: int | None) -> WorkerConfig:
-        host = self._host
+        resources = self._resources
         return WorkerConfig(
-            runtime=host.runtime,
+            runtime=resources.runtime,
             number=self.number,
             slot=index,
             settings=self.settings,
-            modules=host.spec.modules,
+            modules=resources.spec.modules,
             factory=self._plan.factory,
             argument=self._plan.argument,
             max_calls=max_calls,
-            log_file=host.log_file,
-            watch=host.spec.watch,
+            log_file=resources.log_file,
+            watch=resources.spec.watch,
         )
 
 
@@ -209,3 +225,42 @@ def _summarize(failure: str) -> str:
 def first_call_limit(max_calls: int, index: int, workers: int) -> int:
     """The first workers leave at even intervals, so their replacements do too."""
     return max_calls - index % workers * max_calls // workers
+
+
+class Autoscaler:
+    """Grows a pool while callers wait, and shrinks it to what the last `idle_timeout` needed.
+
+    It does no I/O and reads no clock.
+
+    Callers choose workers at random, so under light traffic no one worker stays idle. What counts
+    is how many were busy at once.
+    """
+
+    def __init__(self, smallest: int, largest: int, idle_timeout: float, size: int, now: float):
+        self.smallest = smallest
+        self.size = max(size, smallest)
+        self.next_sample = now
+        self._largest = max(largest, smallest)
+        self._idle_timeout = idle_timeout
+        # For each size, when the pool last needed to be that large.
+        self._needed_at = [now] * (MAX_WORKERS + 1)
+        self._queue_since = now
+        self._waiting = 0
+
+    def observe(self, load: Load, now: float) -> None:
+        if not self._waiting:
+            self._queue_since = now
+        is_lasting = now - self._queue_since >= _SHORTEST_QUEUE
+        if is_lasting and load.waiting > self._waiting * (1 - _DRAINING):
+            # At most double, because a short backlog says little about the load behind it.
+            wanted = load.ready + min(load.waiting, load.ready)
+            self.size = max(self.size, min(wanted, self._largest))
+        self._waiting = load.waiting
+        needed = self.size if load.waiting else load.busy
+        if needed > self.smallest:
+            needed += max(1, needed // _SPARE_EVERY)
+        self._needed_at[min(needed, self.size)] = now
+        while self.size > self.smallest and now - self._needed_at[self.size] >= self._idle_timeout:
+            self.size -= 1
+        is_at_rest = self.size == self.smallest and not load.waiting
+        self.next_sample = now + (_SAMPLE_INTERVAL_AT_REST if is_at_rest else _SAMPLE_INTERVAL)

@@ -1,9 +1,14 @@
-"""Learning what to serve from a child that imports the user's modules."""
+"""Learning what to serve from a child that imports the user's modules, again after each edit."""
 
+import contextlib
+import os
+import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from importlib.util import cache_from_source
 
 from .._core import discovery
 from .._core.errors import ConfigError
@@ -12,10 +17,13 @@ from .._integrations.frameworks import discover
 from .._os.child_main import few_collections
 from .._os.children import Children
 from .._os.control_socket import ControlSocket
+from .._os.log import log
 from .spec import Plan, Spec
 
 # The bound on an import until it has made a pool, whose start_timeout then applies.
 _LONGEST_IMPORT = 300.0
+
+_POLL_INTERVAL = 0.2
 
 
 class Probe:
@@ -95,3 +103,58 @@ def _make_plan(found: list[discovery.Definition], spec: Spec) -> Plan:
             if spec.run_tasks
         ],
     )
+
+
+class Reloader:
+    """Watches the files that our children have imported, and makes a new plan after an edit."""
+
+    def __init__(self, spec: Spec, children: Children) -> None:
+        self._spec = spec
+        self._children = children
+        self._probe: Probe | None = None
+        self._stamps: dict[str, int | None] = {}
+        children.on_files = self._watch
+
+    def step(self, on_edit: Callable[[], None], on_plan: Callable[[Plan], None]) -> float:
+        """Returns when to call this again."""
+        if edited := self._find_edited():
+            log.info("Replacing the workers: %s has changed", edited[0])
+            on_edit()
+            self.close()
+            self._probe = Probe(self._spec, self._children)
+        try:
+            if self._probe is not None and (plan := self._probe.result(time.monotonic())):
+                self._probe = None
+                on_plan(plan)
+        except ConfigError as error:
+            self._probe = None
+            log.error("%s", error)
+        return time.monotonic() + _POLL_INTERVAL
+
+    def close(self) -> None:
+        if self._probe is not None:
+            self._probe.child.kill()
+
+    def _watch(self, files: list[str], imported_within: float) -> None:
+        now = time.time_ns()
+        for path in set(files) - self._stamps.keys():
+            stamp = _stamp(path)
+            if stamp is not None:
+                # If it was edited after the import began, the child may have the old text.
+                self._stamps[path] = -1 if 0 <= now - stamp < imported_within * 1e9 else stamp
+
+    def _find_edited(self) -> list[str]:
+        edited = [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
+        for path in edited:
+            self._stamps[path] = _stamp(path)
+            # Python dates its bytecode in whole seconds, and could take the old for current.
+            with contextlib.suppress(OSError, NotImplementedError):
+                os.unlink(cache_from_source(path))
+        return edited
+
+
+def _stamp(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None

@@ -8,10 +8,10 @@ from typing import Any
 from .._core import context, discovery
 from .._core.text import describe_exit
 from .._os.child_main import few_collections
+from .._os.children import SupervisedChild
 from .._os.control_socket import ControlSocket
 from .._os.log import log
-from .._os.supervised import SupervisedChild
-from .spec import Host
+from .spec import Resources
 
 _LONGEST_DRAIN = 3600.0
 _LONGEST_QUICK_STOP = 3.0
@@ -21,11 +21,11 @@ _LONGEST_FREEZE = 60.0
 class Service:
     """One such process. TERM asks it to finish what it has begun, and QUIT to stop at once."""
 
-    def __init__(self, definition: dict[str, Any], host: Host) -> None:
+    def __init__(self, definition: dict[str, Any], resources: Resources) -> None:
         self._definition = definition
-        self._host = host
+        self._resources = resources
         self._stop_signal: int | None = None
-        self._child = SupervisedChild(host.children, _LONGEST_FREEZE)
+        self._child = SupervisedChild(resources.children, _LONGEST_FREEZE)
 
     @property
     def has_stopped(self) -> bool:
@@ -65,9 +65,9 @@ class Service:
         }
 
     def _main(self, control: ControlSocket) -> None:
-        host = self._host
-        os.environ[context.RUNTIME_VARIABLE] = host.runtime.path
+        resources = self._resources
+        os.environ[context.RUNTIME_VARIABLE] = resources.runtime.path
         with few_collections():
             entry = discovery.resolve(self._definition["entry"])
-        temp_dir = os.path.dirname(host.runtime.path)
-        entry(self._definition["argument"], host.spec, temp_dir, host.log_file, control)
+        temp_dir = os.path.dirname(resources.runtime.path)
+        entry(self._definition["argument"], resources.spec, temp_dir, resources.log_file, control)

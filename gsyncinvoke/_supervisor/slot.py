@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.text import describe_exit
-from .._os.children import Child, Children, Launch
+from .._os.children import OVERSTAYED, Child, Children, Forker, SupervisedChild
 from .._os.log import log
-from .._os.supervised import OVERSTAYED, SupervisedChild
 from .._protocol import slots
 from .._protocol.counters import Counters
 from .._protocol.report import current_action
@@ -45,7 +44,7 @@ class Slot:
         table: Table,
         index: int,
         children: Children,
-        prepare: Callable[[int, bool], tuple[WorkerConfig, Launch]],
+        prepare: Callable[[int, bool], tuple[WorkerConfig, Forker]],
     ) -> None:
         """`prepare` gets the index, and whether the worker is the slot's first."""
         self._table = table
@@ -69,8 +68,8 @@ class Slot:
         self._call_must_end_by = self._must_leave_by = math.inf
         # The time that the worker has missed, and why it is killed.
         self._missed: float | None = None
-        self._verdict: str | None = None
-        self._last_words = ""
+        self._kill_message: str | None = None
+        self._crash_output = ""
 
     @property
     def is_empty(self) -> bool:
@@ -120,10 +119,10 @@ class Slot:
         return self._table.state[self._index]
 
     def _start(self, now: float) -> None:
-        self._config, launch = self._prepare(self._index, self._is_first)
+        self._config, forker = self._prepare(self._index, self._is_first)
         self._cells.begin_start(now, now + self._config.settings.start_timeout)
         try:
-            self._cells.set_pid(self._child.launch(launch, now).pid)
+            self._cells.set_pid(self._child.start_with(forker, now).pid)
         except OSError as error:
             self._cells.record_exit(1)
             name = self._config.settings.name
@@ -135,7 +134,7 @@ class Slot:
         self._is_first = False
 
     def _note_ready(self, process: Child) -> None:
-        if not self.is_ready and self._verdict is None and self._child.is_ready:
+        if not self.is_ready and self._kill_message is None and self._child.is_ready:
             self.is_ready, self.is_lost, self.failure = True, False, None
             level = log.debug if self._config.factory else log.info
             level("%s started", self._config.label(process.pid))
@@ -158,7 +157,9 @@ class Slot:
             process.nudge()
             if not self.is_ready and self._state == State.STARTING:
                 # This start has failed, even if it ends before the kill.
-                self._verdict = f"{self._config.label(process.pid)} {self._overrun(process, now)}"
+                self._kill_message = (
+                    f"{self._config.label(process.pid)} {self._overrun(process, now)}"
+                )
             process.ask_for_stack(now)
             self._missed = due
             return now
@@ -206,10 +207,10 @@ class Slot:
         if reason == OVERSTAYED:
             reason = f"is still {self._activity(process)}, and must stop"
         label = self._config.label(process.pid)
-        self._last_words = process.crash_output()
-        self._verdict = f"{label} {reason}; killing it{self._last_words}"
+        self._crash_output = process.crash_output()
+        self._kill_message = f"{label} {reason}; killing it{self._crash_output}"
         if self.is_ready:
-            log.error("%s", self._verdict)
+            log.error("%s", self._kill_message)
         process.kill()
 
     def _record_exit(self, process: Child, code: int, now: float, quiet: bool) -> None:
@@ -218,15 +219,15 @@ class Slot:
         if state == State.BUSY:
             ran = now - (table.since[index] or now)
             self._counters.end_call("timeout" if self._missed else "lost", ran)
-            self._last_words = self._last_words or process.crash_output()
+            self._crash_output = self._crash_output or process.crash_output()
             if self._config.factory:
                 # For the pool's one caller, which looks for it once the exit is recorded.
                 with contextlib.suppress(OSError):
                     path = Path(self._config.runtime.path, f"stack.{index}")
-                    path.write_text(f"{table.incarnation[index]}{self._last_words}", "utf-8")
+                    path.write_text(f"{table.incarnation[index]}{self._crash_output}", "utf-8")
         self._cells.record_exit(code)
         # Killed at its start only because it was no longer wanted.
-        dismissed = process.killed and self._verdict is None
+        dismissed = process.killed and self._kill_message is None
         started = self.is_ready and state != State.STARTING
         worked = "leaving" in messages or table.calls[index] > self._calls_at_start
         self._child.collect(now, started=started or dismissed, worked=worked or dismissed)
@@ -241,7 +242,7 @@ class Slot:
                 log.error("%s\nThe next try is in %.1f s", text, self._child.not_before - now)
         elif "leaving" not in messages or code:
             where = "" if state == State.IDLE else f" {activity}"
-            output = self._last_words or process.crash_output()
+            output = self._crash_output or process.crash_output()
             log.error("%s %s%s%s", label, describe_exit(code), where, output)
         elif messages["leaving"]:
             log.info("%s is replaced: %s", label, messages["leaving"])
@@ -251,5 +252,5 @@ class Slot:
         """Returns the text for the log, which does not repeat a traceback."""
         earlier = self.failure or ""
         how, output = process.describe_failed_start()
-        self.failure = self._verdict or f"{label} {how}:{output}".rstrip(":")
+        self.failure = self._kill_message or f"{label} {how}:{output}".rstrip(":")
         return f"{label} {how}, as before" if output and earlier.endswith(output) else self.failure

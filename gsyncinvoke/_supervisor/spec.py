@@ -1,4 +1,4 @@
-"""What a supervisor is told when it is launched, and the plan that it then follows."""
+"""What a launcher tells its supervisor, at the start and later, and the plan that results."""
 
 import json
 import os
@@ -10,11 +10,17 @@ from typing import TYPE_CHECKING, Any
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from .._core.version import VERSION
+from .._os import native
 from .._os.log import LogFile, LogTarget
 from .._protocol.runtime import Runtime
 
 if TYPE_CHECKING:
     from .._os.children import Children
+
+STOP = b"s"
+STOP_NOW = b"n"  # Stop, and wait for no call or item.
+RETIRE = b"r"  # A newer generation runs the services.
+RESUME = b"c"  # Undoes RETIRE.
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Host:
+class Resources:
     """What every part of a running supervisor shares."""
 
     spec: Spec
@@ -87,3 +93,35 @@ class Host:
 
 def drop_counts_path(runtime: Runtime) -> str:
     return f"{runtime.path}/dropped"
+
+
+class Lifeline:
+    """The supervisor's end of the two pipes from its launcher, and what it has read on them.
+
+    Nothing is written to the lifeline: the generation ends when its last holder closes it. Commands
+    have a pipe of their own, so that a launcher that has released the lifeline can still send them.
+    """
+
+    def __init__(self, lifeline: int, commands: int, children: "Children") -> None:
+        self._children = children
+        self._commands = commands
+        self._open = [lifeline, commands]
+        self.stopping = False
+        # False if it stops only because the lifeline has closed, while its server goes on.
+        self.server_stops = False
+        self.stop_now = False
+        self.retired = False
+        for fd in self._open:
+            children.also_wait_for(fd, True)
+
+    def listen(self) -> None:
+        for fd in [fd for fd in self._open if native.wait_readable(fd, 0)]:
+            if not (heard := os.read(fd, 2**16)):
+                self._open.remove(fd)
+                self._children.also_wait_for(fd, False)
+            self.stop_now = self.stop_now or STOP_NOW in heard
+            if self.stop_now or STOP in heard or (not heard and fd == self._commands):
+                self.server_stops = True
+            self.stopping = self.stopping or self.server_stops or not heard
+            if RETIRE in heard or RESUME in heard:
+                self.retired = heard.rfind(RETIRE) > heard.rfind(RESUME)

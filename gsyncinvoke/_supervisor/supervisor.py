@@ -3,38 +3,42 @@
 import contextlib
 import math
 import os
+import signal
 from collections.abc import Callable
 from dataclasses import asdict
 from time import monotonic
 from typing import Any
 
 from .._core.errors import ConfigError
+from .._os.children import Child, Children
 from .._os.log import log
 from .blocking import BlockingReport
 from .fork_server import ForkServer, Main
-from .lifeline import Lifeline
 from .pool import Pool
-from .probe import Probe
-from .reloader import Reloader
+from .probe import Probe, Reloader
 from .service import Service
 from .slot import ABANDON, AT_ONCE, DRAIN, FINISH, Grace
-from .spec import Host, Plan
-from .standby import Standby
+from .spec import Lifeline, Plan, Resources
 
 _LONGEST_WAIT = 0.5
 # A process in uninterruptible sleep outlives SIGKILL.
 _LONGEST_END = 20.0
 
+# Keeps a supervisor that cannot run from being replaced in a tight loop.
+_STANDBY_INTERVAL = 0.2
+
 
 class Supervisor:
     """Runs the pools and services of a plan until the lifeline says to stop."""
 
-    def __init__(self, host: Host, lifeline: Lifeline) -> None:
-        self._host = host
+    def __init__(self, resources: Resources, lifeline: Lifeline) -> None:
+        self._resources = resources
         self._lifeline = lifeline
-        self._is_private = host.spec.is_private
-        self._reloader = Reloader(host.spec, host.children) if host.spec.watch else None
-        self._standby = Standby(host.children)
+        self._is_private = resources.spec.is_private
+        self._reloader = (
+            Reloader(resources.spec, resources.children) if resources.spec.watch else None
+        )
+        self._standby = Standby(resources.children)
         self._plan: Plan | None = None
         self._pools: dict[str, Pool] = {}
         self._services: list[Service] = []
@@ -63,7 +67,7 @@ class Supervisor:
         self._ensure_standby()
 
     def take_over(self, *, just_died: bool) -> None:
-        manifest = self._host.runtime.read_manifest()
+        manifest = self._resources.runtime.read_manifest()
         log.error("The supervisor (pid %d) has died; taking over", manifest["supervisor_pid"])
         self._lifeline.retired = manifest["state"] == "retired"
         numbers = {name: pool["number"] for name, pool in manifest["pools"].items()}
@@ -75,16 +79,16 @@ class Supervisor:
 
     def run(self, main: Main) -> None:
         """`main` is what the supervisors of the dispatchers' private pools run."""
-        host = self._host
+        resources = self._resources
         with contextlib.ExitStack() as stack:
             steps = [self._step_plan, self._step_pools, self._step_services, self._ensure_standby]
             # The pools must be served even if the directory has been cleaned.
             with contextlib.suppress(OSError):
-                if host.spec.report_blocking and not self._is_private:
-                    report = BlockingReport(host, host.spec.report_blocking)
+                if resources.spec.report_blocking and not self._is_private:
+                    report = BlockingReport(resources, resources.spec.report_blocking)
                     steps.append(stack.enter_context(contextlib.closing(report)).step)
-                if host.spec.run_tasks and not self._is_private:
-                    server = ForkServer(host.runtime.path, host.children, main)
+                if resources.spec.run_tasks and not self._is_private:
+                    server = ForkServer(resources.runtime.path, resources.children, main)
                     steps.append(stack.enter_context(contextlib.closing(server)).step)
             while not self._lifeline.stopping:
                 self._wait(min(step() for step in steps))
@@ -115,7 +119,7 @@ class Supervisor:
                 break
             self._wait(wake)
         self._standby.kill()
-        while self._host.children.any_left() and monotonic() < give_up:
+        while self._resources.children.any_left() and monotonic() < give_up:
             self._wait(give_up)
 
     def _grace(self) -> Grace:
@@ -129,8 +133,8 @@ class Supervisor:
 
     def _find_plan(self, heartbeat: Callable[[], None]) -> Plan | None:
         if self._is_private:
-            return Plan.parse(self._host.runtime.read_manifest()["plan"])
-        probe = Probe(self._host.spec, self._host.children)
+            return Plan.parse(self._resources.runtime.read_manifest()["plan"])
+        probe = Probe(self._resources.spec, self._resources.children)
         while not self._lifeline.stopping:
             self._wait(math.inf)
             heartbeat()
@@ -151,7 +155,7 @@ class Supervisor:
             if name not in self._pools:
                 unused = 1 + max((pool.number for pool in self._pools.values()), default=-1)
                 number = (numbers or {}).get(name, unused)
-                self._pools[name] = Pool(settings, number, plan, self._host)
+                self._pools[name] = Pool(settings, number, plan, self._resources)
         self._plan = plan
         self._switch_services(on=False)
 
@@ -165,7 +169,7 @@ class Supervisor:
         for service in self._services:
             service.close(monotonic())
         if on and self._plan is not None:
-            self._services += [Service(each, self._host) for each in self._plan.services]
+            self._services += [Service(each, self._resources) for each in self._plan.services]
 
     def _ensure_standby(self) -> float:
         return math.inf if self._is_private else self._standby.ensure()
@@ -183,7 +187,7 @@ class Supervisor:
         # On a full disk the old manifest still lets callers find the pools.
         with contextlib.suppress(OSError):
             self._publish()
-        self._host.children.wait(min(until - monotonic(), _LONGEST_WAIT))
+        self._resources.children.wait(min(until - monotonic(), _LONGEST_WAIT))
         self._lifeline.listen()
 
     def _publish(self) -> None:
@@ -201,12 +205,55 @@ class Supervisor:
             manifest = {
                 **changing,
                 "plan": asdict(self._plan),
-                "server_pid": self._host.spec.server_pid,
-                "server_id": self._host.spec.server_id,
+                "server_pid": self._resources.spec.server_pid,
+                "server_id": self._resources.spec.server_id,
                 "supervisor_pid": os.getpid(),
-                "report_blocking": self._host.spec.report_blocking,
+                "report_blocking": self._resources.spec.report_blocking,
                 "private": self._is_private,
-                "started": self._host.spec.started,
+                "started": self._resources.spec.started,
             }
-            self._host.runtime.write_manifest(manifest)
+            self._resources.runtime.write_manifest(manifest)
             self._published = changing
+
+
+class BecameStandby(BaseException):
+    """Unwinds the stack of a new standby. `fd` reaches its end when the supervisor dies."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+
+class Standby:
+    """Keeps a standby: a sleeping copy of the supervisor, which takes over when it dies."""
+
+    def __init__(self, children: Children) -> None:
+        self._children = children
+        self._process: Child | None = None
+        self._not_before = 0.0
+
+    def delay(self) -> None:
+        self._not_before = monotonic() + _STANDBY_INTERVAL
+
+    def ensure(self) -> float:
+        """Fork a standby if there is none, and return when to call this again."""
+        if self._process and self._process.exit_code is None:
+            return math.inf
+        if monotonic() >= self._not_before:
+            self.delay()
+            theirs, ours = os.pipe()
+            try:
+                pid = os.fork()
+            except OSError:
+                os.close(ours)
+            else:
+                if pid == 0:
+                    os.close(ours)
+                    self._children.disown()
+                    raise BecameStandby(theirs)
+                self._process = self._children.adopt(Child(pid, parent_death_pipe=ours))
+            os.close(theirs)
+        return self._not_before
+
+    def kill(self) -> None:
+        if self._process is not None:
+            self._process.signal(signal.SIGKILL)

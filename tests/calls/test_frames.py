@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from gsyncinvoke import MessageTooLarge
 from gsyncinvoke._caller.sender import pick_slots
+from gsyncinvoke._os.children import Backoff
 from gsyncinvoke._os.control_socket import Inbox
-from gsyncinvoke._os.supervised import Backoff
 from gsyncinvoke._protocol import codec, frames
 from gsyncinvoke._protocol.frames import REQUESTS, Channel
 from gsyncinvoke._supervisor.pool import first_call_limit

@@ -9,7 +9,7 @@ import pytest
 from harness import lines, wait_for_death, wait_until
 
 from gsyncinvoke import PoolBusy
-from gsyncinvoke._supervisor.autoscaler import Autoscaler, Load
+from gsyncinvoke._supervisor.pool import Autoscaler, Load
 
 
 def simulate(phases, *, run=0.05, start=0.02, smallest=2, largest=64, idle_timeout=10.0):

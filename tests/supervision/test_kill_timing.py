@@ -9,8 +9,7 @@ from harness import is_alive
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke._core.settings import Settings
-from gsyncinvoke._os.children import Child
-from gsyncinvoke._os.supervised import SupervisedChild
+from gsyncinvoke._os.children import Child, SupervisedChild
 from gsyncinvoke._protocol import slots
 from gsyncinvoke._protocol.table import Table
 from gsyncinvoke._supervisor.probe import Probe

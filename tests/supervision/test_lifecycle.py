@@ -10,7 +10,7 @@ import psutil
 import pytest
 from harness import freeze, lines, load, need, wait_for_death, wait_until
 
-from gsyncinvoke._launcher.servers import find_generations
+from gsyncinvoke._launcher.readings import find_generations
 
 EDITION = """
 import kit, sys

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from ..application import app_option
-from ..options import StrictGroup
+from ..options import StrictGroup, app_option
 from .foreground import run, task_id, watch, work
 from .listing import print_json, print_schedules, print_task, print_tasks
 from .params import combine, read_param, read_params

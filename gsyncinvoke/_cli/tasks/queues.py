@@ -14,7 +14,7 @@ from ..._core.text import printable
 from ..._integrations.frameworks import discover
 from ..._os.child_main import explain
 from ..._supervisor.spec import Spec
-from ..application import make_spec
+from ..options import make_spec
 
 if TYPE_CHECKING:
     from ...tasks import TaskQueue

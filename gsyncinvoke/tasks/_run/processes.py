@@ -11,10 +11,9 @@ from time import monotonic
 from ..._core.text import describe_exit
 from ..._os import native
 from ..._os.child_main import exit_now
-from ..._os.children import Children
+from ..._os.children import Children, SupervisedChild
 from ..._os.control_socket import ControlSocket
 from ..._os.log import log
-from ..._os.supervised import SupervisedChild
 from ..._protocol.runtime import Runtime
 from .._config import DEFAULT_QUEUE
 from .._db.database import Database
