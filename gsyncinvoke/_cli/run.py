@@ -38,7 +38,7 @@ def run(
     Example:
       gsyncinvoke run -A drivers -- flask run --debug
     """
-    spec = make_spec(apps, watch=reload, run_tasks=tasks)
+    spec = make_spec(apps, command, watch=reload, run_tasks=tasks)
     if shutil.which(command[0]) is None:
         click.echo(f"Error: There is no program {command[0]!r} to run. Check PATH.", err=True)
         raise SystemExit(127)

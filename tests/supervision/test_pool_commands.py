@@ -78,6 +78,36 @@ def test_run_passes_on_the_exit_code_and_signals(sandbox, gate):
     assert sandbox.leftovers() == []
 
 
+MANAGE_PY = """
+import os, sys
+def main():
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "settings")
+    print("noise from manage.py")
+    sys.path.append(os.path.join(os.path.dirname(__file__), "apps"))
+    from django.core.management import execute_from_command_line
+    execute_from_command_line(sys.argv)
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_run_finds_the_modules_that_manage_py_puts_on_the_path(sandbox, folder):
+    sandbox.write(f"{folder}/manage.py", MANAGE_PY)
+    sandbox.write(f"{folder}/settings.py", "INSTALLED_APPS = ['shop']")
+    sandbox.write(
+        f"{folder}/apps/shop/__init__.py",
+        "import gsyncinvoke, os\n"
+        "sync = gsyncinvoke.SyncInvoker(workers=1, integrations=['django'])\n"
+        "@sync.offload\ndef pid(): return os.getpid()",
+    )
+    script = "import os, shop; print('in a worker:', shop.pid() != os.getpid())"
+    command = (sys.executable, f"{folder}/manage.py", "shell", "-c", script)
+    result = sandbox.cli("run", "-A", "shop", "--", *command)
+    assert "in a worker: True" in result.stdout, result.stderr
+    assert result.stdout.count("noise") == 1
+
+
 def test_run_serves_flasks_debug_server_and_picks_up_edits(sandbox):
     source = "import kit\nfrom web import app\nkit.Kit.edition = lambda self: {}"
     sandbox.write("app.py", source.format(1))
