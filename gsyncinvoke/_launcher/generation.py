@@ -215,6 +215,7 @@ class Generations:
         self.current: Generation | None = None
         self._all: list[Generation] = []
         self._server_id = os.urandom(8).hex()
+        self._started = monotonic()
 
     def start_next(
         self,
@@ -225,9 +226,8 @@ class Generations:
     ) -> Generation:
         """Start a generation and retire the current one. If the start raises, nothing changes."""
         self._forget_ended()
-        new = Generation(
-            replace(spec, server_id=self._server_id, started=monotonic()), temp_dir, env
-        )
+        spec = replace(spec, server_id=self._server_id, server_started=self._started)
+        new = Generation(replace(spec, started=monotonic()), temp_dir, env)
         self._all.append(new)
         new.start(meanwhile)
         if self.current is not None:

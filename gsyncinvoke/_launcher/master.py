@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from .._core import context
@@ -31,6 +32,8 @@ class Master:
     def __init__(self, server: Any) -> None:
         self._server = server
         self.generations = Generations()
+        # gunicorn forgets it when that master has stopped.
+        self._old_master_pid = server.master_pid or None
         # The gunicorn worker that is being forked, or that this process is.
         self.web_worker: Any = None
         self._stop_signal: str | None = None
@@ -60,7 +63,12 @@ class Master:
         if server.cfg.preload_app and not is_first:
             server.log.warning(_PRELOAD_WARNING)
         try:
-            self.generations.start_next(make_spec(server), temp_dir, meanwhile=meanwhile)
+            spec = replace(
+                make_spec(server),
+                addresses=_find_addresses(server),
+                old_master_pid=self._old_master_pid,
+            )
+            self.generations.start_next(spec, temp_dir, meanwhile=meanwhile)
         except _StartInterrupted:
             if is_first:
                 raise SystemExit(0) from None
@@ -116,6 +124,19 @@ class Master:
         """Any other fork, such as a helper from when_ready, outlives a HUP."""
         if self.web_worker is None:
             self.generations.close()
+
+
+def _find_addresses(server: Any) -> list[str]:
+    """Two servers can name the same descriptor, port 0, or an address that systemd overrides."""
+    if server.systemd or "LISTEN_FDS" in os.environ:
+        return []
+    addresses = []
+    for each in server.cfg.address:
+        if isinstance(each, str):
+            addresses.append(os.path.abspath(each))
+        elif isinstance(each, tuple) and each[1]:
+            addresses.append(f"{each[0]}:{each[1]}")
+    return addresses
 
 
 def find_log_target(server: Any) -> LogTarget:

@@ -21,7 +21,7 @@ from .._protocol import report, runtime
 from .._protocol.blocking import BlockingLine, read_lines
 from .._protocol.runtime import Runtime
 from .._protocol.table import Table
-from .._supervisor.spec import drop_counts_path
+from .._supervisor.spec import Origin, drop_counts_path
 from .generation import BOOT
 
 _TITLE = "gsyncinvoke: supervisor "
@@ -51,6 +51,10 @@ class RunningGeneration:
     def state(self) -> str:
         """One of "starting", "serving" and "retired"."""
         return str(self.manifest.get("state", "serving"))
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(**self.manifest.get("origin", {}))
 
     @property
     def pool_names(self) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,11 @@ class Spec:
     path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     server_pid: int = field(default_factory=os.getpid)
+    # The addresses that gunicorn listens on, but for those that another server could also name.
+    addresses: list[str] = field(default_factory=list)
+    # After USR2, the master that has started this server.
+    old_master_pid: int | None = None
+    server_started: float = 0.0
     # The same for every generation of one server. A pid may be reused, or be another container's.
     server_id: str = ""
     started: float = field(default_factory=time.monotonic)
@@ -79,6 +85,29 @@ class Spec:
                 "Restart the server, or upgrade it with USR2."
             )
         return cls(**{**data, "log": LogTarget(**data["log"])})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a server was started. `connect` recognises it by this after a restart."""
+
+    modules: Sequence[str] = ()
+    application: str | None = None
+    cwd: str | None = None
+    addresses: Sequence[str] = ()
+    old_master_pid: int | None = None
+    started: float = 0.0
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Origin":
+        return cls(
+            spec.modules,
+            spec.application,
+            spec.cwd,
+            spec.addresses,
+            spec.old_master_pid,
+            spec.server_started,
+        )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from .pool import Pool
 from .probe import Probe, Reloader
 from .service import Service
 from .slot import ABANDON, AT_ONCE, DRAIN, FINISH, Grace
-from .spec import Lifeline, Plan, Resources
+from .spec import Lifeline, Origin, Plan, Resources
 
 _LONGEST_WAIT = 0.5
 # A process in uninterruptible sleep outlives SIGKILL.
@@ -207,6 +207,7 @@ class Supervisor:
                 "plan": asdict(self._plan),
                 "server_pid": self._resources.spec.server_pid,
                 "server_id": self._resources.spec.server_id,
+                "origin": asdict(Origin.of(self._resources.spec)),
                 "supervisor_pid": os.getpid(),
                 "report_blocking": self._resources.spec.report_blocking,
                 "private": self._is_private,

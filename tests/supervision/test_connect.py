@@ -7,10 +7,11 @@ import signal
 import sys
 import threading
 from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import Server, lines, wait_for_death, wait_until
+from harness import Server, Site, free_port, lines, wait_for_death, wait_until
 from manual import write_code
 
 from gsyncinvoke import ConfigError, PoolUnavailable, SyncInvoker, WorkerLost, connect
@@ -36,6 +37,14 @@ def reload(server):
     wait_for_death(*old)
 
 
+def record_until(stop, sync, thread):
+    count = 0
+    while not stop.is_set():
+        assert sync.invoke(60).record(f"{thread}-{count}") == f"{thread}-{count}"
+        count += 1
+    return count
+
+
 def test_the_manuals_script_finds_the_server_unaided(sandbox):
     write_code(sandbox, "docs/calls.rst")
     write_code(sandbox, "docs/running.rst")
@@ -55,15 +64,8 @@ def test_the_manuals_script_finds_the_server_unaided(sandbox):
 def test_reloads_fail_no_call_and_repeat_none(sandbox, sync, background):
     server, stop = started(sandbox), threading.Event()
 
-    def call(thread):
-        count = 0
-        while not stop.is_set():
-            assert sync.invoke(60).record(f"{thread}-{count}") == f"{thread}-{count}"
-            count += 1
-        return count
-
     with connect(sandbox.temp):
-        runs = [background(call, thread) for thread in range(6)]
+        runs = [background(record_until, stop, sync, thread) for thread in range(6)]
         try:
             for _ in range(3):
                 reload(server)
@@ -108,6 +110,68 @@ def test_it_keeps_no_server_from_stopping_and_moves_to_no_other(sandbox, sync, g
         assert sync.invoke().echo(1) == 1
     with pytest.raises(PoolUnavailable, match="is not running"):
         sync.invoke().echo(1)
+
+
+def on_port(sandbox, port, who, *arguments):
+    command = ("gunicorn", "-k", "gevent", "-c", "python:kit_conf", "-b", f"127.0.0.1:{port}")
+    process = sandbox.start(*command, *arguments, "web:app", env={"WHO": who})
+    wait_until(Site(port).answers)
+    return process
+
+
+def test_it_follows_restarts_and_is_unavailable_between_them(sandbox, sync):
+    (release := sandbox.path / "release-2").mkdir()
+    server = on_port(sandbox, port := free_port(), "first")
+    with connect(sandbox.temp, server.pid):
+        assert sync.invoke().getenv("WHO") == "first"
+        assert server.stop() == 0
+        with pytest.raises(PoolUnavailable):
+            sync.invoke(1000).echo(1)
+        server = on_port(sandbox, port, "same address", "--chdir", release)
+        assert sync.invoke().getenv("WHO") == "same address"
+        # So that nothing removes its directory, or marks it as retired.
+        for process in (killed := sandbox.processes()):
+            process.suspend()
+        for process in killed:
+            process.kill()
+        wait_for_death(*(process.pid for process in killed))
+        with pytest.raises(PoolUnavailable):
+            sync.invoke(1000).echo(1)
+        on_port(sandbox, free_port(), "same directory", "--chdir", release)
+        with connect(sandbox.temp):
+            assert sync.invoke().getenv("WHO") == "same directory"
+        assert sync.invoke().getenv("WHO") == "same directory"
+
+
+def test_it_does_not_take_a_second_server_that_restarts_for_its_own(sandbox, sync):
+    ports = free_port(), free_port()
+    production, staging = map(partial(on_port, sandbox), ports, ("production", "staging"))
+    with connect(sandbox.temp, production.pid):
+        assert (production.stop(), staging.stop()) == (0, 0)
+        on_port(sandbox, ports[1], "staging")
+        with pytest.raises(PoolUnavailable):
+            sync.invoke(1000).echo(1)
+        on_port(sandbox, ports[0], "production again")
+        assert sync.invoke().getenv("WHO") == "production again"
+
+
+def test_usr2_fails_no_call_and_repeats_none(sandbox, sync, background):
+    old, stop = on_port(sandbox, free_port(), "", "--pid", "pid"), threading.Event()
+    with connect(sandbox.temp):
+        runs = [background(record_until, stop, sync, thread) for thread in range(2)]
+        try:
+            old.signal(signal.SIGUSR2)
+            old.wait_for_output("Booting worker", 2)
+            new = int((sandbox.path / "pid.2").read_text())
+            with connect(sandbox.temp):
+                assert sync.invoke().echo(1) == 1
+            assert old.stop() == 0
+            assert sync.invoke().identity()["pid"] in [w["pid"] for w in sandbox.workers()]
+        finally:
+            stop.set()
+        made = sum(run.result() for run in runs)
+    os.kill(new, signal.SIGINT)
+    assert len(ran := lines(sandbox.path / "calls")) == len(set(ran)) == made
 
 
 def test_choosing_a_server(sandbox, sync):
