@@ -19,6 +19,7 @@ from .._core.driver import Driver, Worker
 from .._core.errors import calls_own_pool
 from .._core.worker_info import WorkerInfo
 from .._os import native
+from .._os.log import log
 from .._protocol import codec, remote_errors
 from .._protocol.codec import Payload
 from .._protocol.frames import ABORT, FAILURE, VALUE, Reply
@@ -50,6 +51,13 @@ class _StandIn:
         context.run(_inside.set, self._inside)
         integration.prepare(self._arguments[0].integrations, inline=True)
         self.hosted = HostedDriver(*self._arguments, context, _is_method_or_mock)
+
+    def stop(self) -> None:
+        """For when no caller is there to take the error."""
+        try:
+            self.hosted.stop()
+        except Exception:
+            log.exception("on_worker_stop raised")
 
 
 class Inline:
@@ -128,7 +136,7 @@ class Inline:
         self._is_retired = True
         for worker in self._workers:
             if pid == os.getpid() and not worker.is_busy:
-                worker.hosted.stop()
+                worker.stop()
 
     def _add_worker(self) -> _StandIn:
         definition = self._definition
@@ -149,7 +157,7 @@ class Inline:
             if not hosted.is_pinned:
                 del self._held[call]
                 if self._is_retired:
-                    hosted.stop()
+                    worker.stop()
                 elif hosted.needs_rebuild:
                     hosted.stop()
                     worker.build()

@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import islice
@@ -143,13 +144,15 @@ class _Pickler(dict[type, Reducer]):
         pickler.__init__(pieces := Pieces(self._limit), 5, self._is_in_band)
         try:
             pickler.dump(value)
-            if pieces.size > INLINE_LIMIT:
-                return Parcel(pieces, pieces.size, self._files)
-            return as_payload(b"".join(pieces), self._files)
-        finally:
-            # An error's traceback holds this frame, which must not hold the descriptors.
-            self._files = []
-            del pickler
+        except BaseException as error:
+            # The error may be kept, and must not keep the descriptors open.
+            self._files.clear()
+            pickler.clear_memo()
+            traceback.clear_frames(error.__traceback__)
+            raise
+        if pieces.size > INLINE_LIMIT:
+            return Parcel(pieces, pieces.size, self._files)
+        return as_payload(b"".join(pieces), self._files)
 
     def __missing__(self, kind: type) -> Reducer:
         if kind is ContextVar:

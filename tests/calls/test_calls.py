@@ -273,3 +273,8 @@ def test_a_refusal_quotes_little_of_a_huge_value(serve_inline):
         with pytest.raises((gsyncinvoke.Error, TypeError)) as caught:
             refused()
         assert len(str(caught.value)) < 2000
+
+
+def test_a_breakpoint_in_a_worker_says_what_to_do(shared):
+    with pytest.raises(ConfigError, match="no terminal for a debugger"):
+        shared().invoke().apply(lambda _: breakpoint())

@@ -1,9 +1,14 @@
+import socket
+import sys
+import threading
+
 import pytest
 import tools
-from harness import lines
+from harness import Server, lines, wait_until
 from tools import BRIEF
 
 from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
+from gsyncinvoke._core import context
 
 
 def test_items_are_made_only_when_asked_for(shared, sandbox):
@@ -66,3 +71,32 @@ def test_the_budget_covers_a_slow_reader(shared, sandbox):
     assert lines(sandbox.path / "closed") == ["10"]
     with pytest.raises(InvokeTimeout):
         next(stream)
+
+
+def test_a_client_that_leaves_starlette_frees_the_worker(shared, sandbox):
+    sync = shared(workers=1, kill_after=1000)
+    uvicorn = (sys.executable, "-m", "uvicorn", "streaming:app", "--fd")
+    env = {context.RUNTIME_VARIABLE: context.bindings()[0].directory}
+    server = Server(sandbox, lambda fd: (*uvicorn, fd), env=env)
+    for path in (b"/def", b"/async"):
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            client.sendall(b"GET %s HTTP/1.1\r\nHost: shop\r\n\r\n" % path)
+            while b"token" not in (data := client.recv(1000)):
+                assert data
+        wait_until(lambda: sync.worker_info()[0].is_available)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_thread_that_outlives_its_stream_is_logged_once(serve, capfd, is_joined):
+    def tokens():
+        (thread := threading.Thread(target=(stop := threading.Event()).wait, daemon=True)).start()
+        try:
+            yield 1
+        finally:
+            if is_joined:
+                stop.set()
+                thread.join()
+
+    sync = serve(workers=1)
+    assert [next(sync.offload(tokens)()) for _ in range(2)] == [sync.invoke().echo(1)] * 2
+    assert capfd.readouterr().err.count("started is still running") == (0 if is_joined else 1)
