@@ -5,8 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from fcntl import LOCK_EX, LOCK_NB, lockf
-from itertools import chain
-from random import Random
+from itertools import chain, count
 from time import monotonic
 
 from .._core.errors import PoolUnavailable
@@ -22,20 +21,15 @@ from .connections import Connection, Connections, unreachable
 # How slowly, in bytes a second, a large call may be copied before its claim counts as stalled.
 _SLOWEST_COPY = 20e6
 
-# A worker that has slept through a hundred calls takes twice as long to answer, its memory having
-# left the processor's caches. So in a large pool, a run of calls keeps to two neighbours.
-_SMALL_POOL = 8
-_NEIGHBOURS = 2
-_RUN = 32
+# A worker that has slept through a few calls is slower to answer, because its memory has left the
+# processor's caches. So a run of this many calls tries one slot first.
+_RUN = 16
 
 
-def pick_slots(table: Table, chance: Random) -> Iterator[list[int]]:
+def pick_slots(table: Table) -> Iterator[list[int]]:
     """Runs of the slots that calls try first. They spread one process's calls over the pool."""
-    while True:
-        size = table.size[0] or 1
-        count = size if size <= _SMALL_POOL else _NEIGHBOURS
-        first = int(chance.random() * size)
-        yield [(first + step) % size for step in range(count)] * (_RUN // count)
+    for turn in count(os.getpid()):
+        yield [turn % (table.size[0] or 1)] * _RUN
 
 
 class Sender:
@@ -49,7 +43,7 @@ class Sender:
         self._runtime = runtime
         self._number = number
         self._table = table
-        self._first_choices = chain.from_iterable(pick_slots(table, Random()))
+        self._first_choices = chain.from_iterable(pick_slots(table))
         self.connections = Connections(runtime, number, table)
         # A file apart from the table: closing any descriptor of a file drops its locks.
         self._entries = os.open(runtime.entries(number), os.O_RDWR | os.O_CREAT, 0o600)

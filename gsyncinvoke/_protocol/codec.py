@@ -197,22 +197,21 @@ def encode(value: object, limit: int, action: str, values: list[Any] | None = No
     A few plain values need nothing of cloudpickle, whose pickler costs more to build than they do
     to pickle. A long string is refused here, because a pickler would first encode all of it.
     """
-    is_result, is_plain = values is None, True
-    if values is None:
-        values = [value]
-    for each in values:
-        if (kind := type(each)) in _SCALARS:
+    is_plain = True
+    found: list[Any] = [value] if values is None else values
+    for each in found:
+        if type(each) in _SCALARS:
             continue
-        if kind is str or kind is bytes:
+        if (kind := type(each)) is str or kind is bytes:
             if len(each) > _SHORT_STRING:
                 if len(each) > limit:
-                    raise _too_large(len(each), limit, action, is_result)
+                    raise _too_large(len(each), limit, action, values is None)
                 is_plain = False
-        elif not ((kind is dict or kind is tuple or kind is list) and _add_first(values, each)):
+        elif not ((kind is dict or kind is tuple or kind is list) and _add_first(found, each)):
             is_plain = False
-    if is_plain and len(data := dumps(value, 5)) <= INLINE_LIMIT and len(data) <= limit:
+    if is_plain and INLINE_LIMIT >= len(data := dumps(value, 5)) <= limit:
         return data
-    return _encode_any(value, limit, action, is_result)
+    return _encode_any(value, limit, action, values is None)
 
 
 def encode_batch(value: object, *, has_files: bool) -> Payload:

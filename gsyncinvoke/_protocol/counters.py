@@ -18,23 +18,33 @@ class Counters:
     def __init__(self, table: Table, slot: int) -> None:
         self._table = table
         self._slot = slot
+        # The slot's own cells, each at index 0.
+        self._calls = table.calls[slot:]
+        self._wait_sum, self._run_sum = table.wait_sum[slot:], table.run_sum[slot:]
+        self._wait_bins = table.wait_bins[slot * BINS :]
+        self._run_bins = table.run_bins[slot * BINS :]
+        self._action_number = table.action_number[slot:]
+        self._action_seconds = table.action_seconds[slot * ACTIONS :]
+        # One cell for each outcome of an action. A difference of two cells could be seen to fall.
         self._outcomes = {
-            "ok": table.ok,
-            "error": table.errors,
-            "timeout": table.timeouts,
-            "lost": table.lost,
+            outcome: (cells[slot:], action_cells[slot * ACTIONS :])
+            for outcome, cells, action_cells in (
+                ("ok", table.ok, table.action_ok),
+                ("error", table.errors, table.action_errors),
+                ("timeout", table.timeouts, table.action_timeouts),
+                ("lost", table.lost, table.action_errors),
+            )
         }
-        self._shown: bytes | None = None
+        # What is both shown and counted, if that is one action.
         self._action: bytes | None = None
         self._numbers: dict[bytes, int] = {}
 
     def begin_call(self, action: bytes) -> None:
-        self._table.calls[self._slot] += 1
+        self._calls[0] += 1
         if action != self._action:
-            self._table.action_number[self._slot] = self._number(action)
-            self._action = action
-        if action != self._shown:
+            self._action_number[0] = self._number(action)
             self.show(action)
+            self._action = action
 
     def show(self, action: bytes) -> None:
         """Name what the worker is doing now."""
@@ -42,31 +52,25 @@ class Counters:
         table.action_length[self._slot] = 0
         table.action_name[start : start + len(action)] = action
         table.action_length[self._slot] = len(action)
-        self._shown = action
+        self._action = None
 
     def end_call(self, outcome: Outcome, ran: float) -> None:
-        table, slot = self._table, self._slot
-        self._outcomes[outcome][slot] += 1
-        at = slot * ACTIONS + table.action_number[slot]
-        table.action_seconds[at] += ran
-        # One cell for each outcome. A difference of two cells could be seen to fall.
-        if outcome == "ok":
-            table.action_ok[at] += 1
-        else:
-            (table.action_timeouts if outcome == "timeout" else table.action_errors)[at] += 1
+        cells, action_cells = self._outcomes[outcome]
+        cells[0] += 1
+        self._action_seconds[number := self._action_number[0]] += ran
+        action_cells[number] += 1
 
     def end_batch(self, outcomes: list[Outcome], ran: float) -> None:
         """Each caller's call counts, and the run's time is shared among them."""
-        self._table.calls[self._slot] += len(outcomes) - 1
+        self._calls[0] += len(outcomes) - 1
         for outcome in outcomes:
             self.end_call(outcome, ran / len(outcomes))
 
     def record_times(self, waited: float, ran: float) -> None:
-        table, slot = self._table, self._slot
-        table.wait_sum[slot] += waited
-        table.run_sum[slot] += ran
-        table.wait_bins[slot * BINS + bisect_left(BUCKETS, waited)] += 1
-        table.run_bins[slot * BINS + bisect_left(BUCKETS, ran)] += 1
+        self._wait_sum[0] += waited
+        self._run_sum[0] += ran
+        self._wait_bins[bisect_left(BUCKETS, waited)] += 1
+        self._run_bins[bisect_left(BUCKETS, ran)] += 1
 
     def count_restart(self) -> None:
         self._table.restarts[self._slot] += 1

@@ -29,6 +29,7 @@ TRANSITIONS = {
         STARTING: {STOPPING},
     },
 }
+_BEFORE_IDLE, _BEFORE_BUSY = TRANSITIONS["worker"][IDLE], TRANSITIONS["worker"][BUSY]
 
 
 class ExitRecord(NamedTuple):
@@ -91,7 +92,10 @@ def is_passed_over(table: Table, slot: int, ticket: int) -> bool:
 
 
 def idle_tickets(table: Table) -> set[tuple[int, int]]:
-    return {(slot, table.ticket[slot]) for slot in range(SLOTS) if table.state[slot] == IDLE}
+    found, slot = set(), -1
+    while (slot := table.find_idle(slot + 1, SLOTS)) >= 0:
+        found.add((slot, table.ticket[slot]))
+    return found
 
 
 def take_entry(table: Table, entry: int, pid: int) -> None:
@@ -169,8 +173,7 @@ class _Writer:
 
     def _move(self, state: int, now: float, due: float) -> None:
         table, slot = self._table, self._slot
-        if table.state[slot] not in self._allowed[state]:
-            raise AssertionError(f"slot {slot}: {State(table.state[slot])!r} to {State(state)!r}")
+        assert table.state[slot] in self._allowed[state], (slot, table.state[slot], state)
         table.due[slot] = due
         table.since[slot] = now
         table.state[slot] = state
@@ -185,17 +188,23 @@ class WorkerSlot(_Writer):
     def free(self, reserved: bool = False) -> int:
         """Void any claim, and return the new ticket. If `reserved`, it is claimed already."""
         table, slot = self._table, self._slot
+        assert table.state[slot] in _BEFORE_IDLE
         ticket = table.ticket[slot] + 1
         if reserved:
             table.claimed[slot] = ticket
         table.ticket[slot] = ticket
-        self._move(IDLE, 0.0, 0.0)
+        table.due[slot] = table.since[slot] = 0.0
+        table.state[slot] = IDLE
         return ticket
 
     def begin(self, ticket: int, now: float, due: float) -> None:
         """Only for the slot's present ticket. A call that bears another must be turned away."""
-        self._move(BUSY, now, due)
-        self._table.started[self._slot] = ticket
+        table, slot = self._table, self._slot
+        assert table.state[slot] in _BEFORE_BUSY
+        table.due[slot] = due
+        table.since[slot] = now
+        table.state[slot] = BUSY
+        table.started[slot] = ticket
 
     def move_due(self, due: float) -> None:
         self._table.due[self._slot] = due

@@ -19,6 +19,7 @@ from .._protocol.codec import SESSION, Message
 from .._protocol.frames import ABORT, CALL, FAILURE, ITEM, NEXT, STREAM, VALUE, Reply
 from .alarm import DeadlineReached
 
+_LAZY = frozenset((GeneratorType, CoroutineType))
 _HOOKS = frozenset(name for name in vars(Driver) if not name.startswith("_")) | {"request"}
 
 
@@ -89,7 +90,7 @@ class HostedDriver:
                 return FAILURE, error
         self._request = self.driver.request = request
         self._action = action
-        return self._call_context.run(self._step, self._begin, target)
+        return self._call_context.run(self._step, self._call, target)
 
     def resume(self, kind: int, value: Any) -> Reply:
         """`kind` is that of the caller's frame."""
@@ -165,35 +166,36 @@ class HostedDriver:
         self.has_recovered = True
         return (ITEM if is_item and value is not None else VALUE), value
 
-    def _begin(self, target: Any) -> Reply:
-        self.driver.on_request()
-        if self._action == SESSION and target is None:
-            self.is_pinned = self.is_session = True
-            return VALUE, None
-        return self._call(self._request, target)
-
     def _call_in_session(self, message: Message) -> Reply:
         self._action, target, args, kwargs, _ = message
         self.has_started = False
         request = self.driver.request = Request(self._action, args, kwargs, self._deadline)
         try:
-            return self._call(request, target)
+            return self._call(target, request)
         finally:
             close_request(request)
 
-    def _call(self, request: Request, target: Any) -> Reply:
-        driver, action = self.driver, request.action
+    def _call(self, target: Any, request: Request | None = None) -> Reply:
+        """With no `request`, this is the call's first step."""
+        driver = self.driver
+        if request is None:
+            request = self._request
+            driver.on_request()
+            if self._action == SESSION and target is None:
+                self.is_pinned = self.is_session = True
+                return VALUE, None
         if target is None:
-            if action in self._methods or self._admit(action):
-                target = getattr(driver, action)
+            if request.action not in self._methods and not self._admit(request.action):
+                self.has_started = type(driver).action_not_found is not Driver.action_not_found
+                return self._reply_with(driver.action_not_found())
+            target = getattr(driver, request.action)
         elif isinstance(target, str):
             target = discovery.resolve(target)
-        if target is None:
-            self.has_started = type(driver).action_not_found is not Driver.action_not_found
-            value = driver.action_not_found()
-        else:
-            self.has_started = True
-            value = target(*request.args, **request.kwargs)
+        self.has_started = True
+        value = target(*request.args, **request.kwargs)
+        return self._reply_with(value) if type(value) in _LAZY else (VALUE, value)
+
+    def _reply_with(self, value: Any) -> Reply:
         if type(value) is GeneratorType:
             self._streams_opened += 1
             self._streams[self._streams_opened] = value
@@ -201,7 +203,7 @@ class HostedDriver:
             return STREAM, self._streams_opened
         if type(value) is CoroutineType:
             value.close()
-            raise ConfigError(f"{action!r} is async, so it never ran. Use a plain def.")
+            raise ConfigError(f"{self._action!r} is async, so it never ran. Use a plain def.")
         return VALUE, value
 
     def _admit(self, action: str) -> bool:

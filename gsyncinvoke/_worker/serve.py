@@ -18,8 +18,6 @@ from .._protocol.frames import (
     FAILURE,
     LEAVING,
     STALE,
-    Channel,
-    RequestHeader,
     reply_header,
 )
 from .._protocol.table import Table
@@ -64,11 +62,9 @@ class _ServingLoop:
         config.runtime.write_batching(config.number, config.slot, self._lifecycle.hosted.batching)
         self._intake = Intake(config, self._table, self._cells, control.fd)
         self._handler = CallHandler(self._alarm, self._counters, self._intake, config)
-        self._captures_output = config.log_file.target.capture_output
         self._has_limits = bool(config.max_calls or config.settings.max_memory)
         self._calls_left = config.max_calls or sys.maxsize
         self._reason_to_leave: str | None = None
-        self._tidy_at = monotonic() + _LONGEST_SLEEP
         self._is_fork = False
         self._modules_reported = 0
         # Weak, or the user's modules would outlive the exit's last chance to close their files.
@@ -76,17 +72,10 @@ class _ServingLoop:
         os.register_at_fork(after_in_child=lambda: (method := disown()) and method())
 
     def run(self) -> None:
-        retire, slot, take = self._table.retire, self._slot, self._intake.take
         self._report_files()
         self._intake.free()
         self._control.send("ready")
-        while not retire[slot] and self._reason_to_leave is None:
-            if (seconds := self._tidy_at - monotonic()) <= 0:
-                self._tidy()
-            elif call := take(seconds):
-                self._answer(call[0], call[1])
-                if seconds > _TIDY_INTERVAL:
-                    self._tidy_at = monotonic() + _TIDY_INTERVAL
+        self._serve()
         self._control.send("leaving", self._reason_to_leave)
         for buffer in self._intake.buffers():
             buffer.release()
@@ -95,53 +84,64 @@ class _ServingLoop:
             self._lifecycle.stop()
         self._lifecycle.exit_if_work_remains()
 
-    def _answer(self, channel: Channel, header: RequestHeader) -> None:
-        _, _, _, ticket, entry, deadline, arrival, action = header
-        alarm, handler, counters, settings = (
-            self._alarm,
-            self._handler,
-            self._counters,
-            self._settings,
-        )
-        began = monotonic()
-        if self._table.retire[self._slot]:
-            # The supervisor may be about to kill this worker, and must not hit a call.
-            return self._intake.turn_away(channel, ticket, STALE)
-        if began >= deadline or (settings.cancel_abandoned and channel.is_closed_by_peer()):
-            self._intake.free()
-            return self._intake.turn_away(channel, ticket, EXPIRED)
-        self._cells.begin(ticket, began, deadline + settings.kill_after)
-        counters.begin_call(action)
-        if self._captures_output:
-            self._config.log_file.follow()
-        hosted, waited = self._lifecycle.hosted, began - arrival
-        alarm.set(deadline)
-        kind, body, size = handler.run(hosted, channel, ticket, action, waited)
-        if self._is_fork:
-            os._exit(0)
-        alarm.clear()
-        ran = monotonic() - began
-        if handler.batch_kinds:
-            counters.end_batch([_outcome(alarm, each) for each in handler.batch_kinds], ran)
-            handler.batch_kinds = ()
-        else:
-            counters.end_call(
-                _outcome(alarm, kind) if kind == FAILURE or alarm.timed_out else "ok", ran
+    def _serve(self) -> None:
+        """Every call passes here, so what it needs is in locals."""
+        intake, alarm, handler, counters = self._intake, self._alarm, self._handler, self._counters
+        retire, slot, lifecycle = self._table.retire, self._slot, self._lifecycle
+        kill_after, watches_caller = self._settings.kill_after, self._settings.cancel_abandoned
+        captures_output = self._config.log_file.target.capture_output
+        now, tidy_at, longest_wait = 0.0, 0.0, _LONGEST_SLEEP
+        while not retire[slot] and self._reason_to_leave is None:
+            if now > tidy_at:
+                longest_wait = _LONGEST_SLEEP if self._tidy() else _TIDY_INTERVAL
+                tidy_at = now + _TIDY_INTERVAL
+            call = intake.take(longest_wait)
+            began = now = monotonic()
+            if call is None:
+                continue
+            channel, (_, _, _, ticket, entry, deadline, arrival, action) = call
+            if retire[slot]:
+                # The supervisor may be about to kill this worker, and must not hit a call.
+                intake.turn_away(channel, ticket, STALE)
+                continue
+            if began >= deadline or (watches_caller and channel.is_closed_by_peer()):
+                intake.free()
+                intake.turn_away(channel, ticket, EXPIRED)
+                continue
+            self._cells.begin(ticket, began, deadline + kill_after)
+            counters.begin_call(action)
+            if captures_output:
+                self._config.log_file.follow()
+            alarm.set(deadline)
+            kind, body, size = handler.run(
+                lifecycle.hosted, channel, ticket, action, began - arrival
             )
-        counters.record_times(waited, ran)
-        if self._has_limits or alarm.timed_out:
-            self._reason_to_leave = self._find_reason_to_leave()
-        is_leaving = self._reason_to_leave is not None or self._table.retire[self._slot]
-        reply = reply_header(size, kind, ticket, LEAVING if is_leaving else 0, ran) + body
-        if not (is_leaving or alarm.timed_out or hosted.needs_rebuild):
-            return self._intake.free(channel, reply, entry)
-        # The check for a clean worker must find the old driver gone.
-        del hosted
-        self._intake.send(channel, reply)
-        if alarm.timed_out:
-            name = action.decode(errors="replace")
-            log.warning("%s: %r timed out after %.3f s", self._label, name, ran)
-        self._recover(began, bool(is_leaving))
+            if self._is_fork:
+                os._exit(0)
+            alarm.clear()
+            ran, longest_wait = monotonic() - began, _TIDY_INTERVAL
+            if kind == FAILURE or alarm.timed_out or handler.batch_kinds:
+                self._count_other_ending(kind, ran)
+            else:
+                counters.end_call("ok", ran)
+            counters.record_times(began - arrival, ran)
+            if (
+                self._has_limits
+                or alarm.timed_out
+                or retire[slot]
+                or lifecycle.hosted.needs_rebuild
+            ):
+                self._reason_to_leave = self._find_reason_to_leave()
+                flags = LEAVING if self._reason_to_leave is not None or retire[slot] else 0
+                if flags or alarm.timed_out or lifecycle.hosted.needs_rebuild:
+                    intake.send(channel, reply_header(size, kind, ticket, flags, ran) + body)
+                    self._recover(action, began, is_leaving=bool(flags))
+                    continue
+            intake.free(channel, reply_header(size, kind, ticket, 0, ran) + body, entry)
+
+    def _count_other_ending(self, kind: int, ran: float) -> None:
+        kinds, self._handler.batch_kinds = self._handler.batch_kinds or [kind], ()
+        self._counters.end_batch([_outcome(self._alarm, each) for each in kinds], ran)
 
     def _find_reason_to_leave(self) -> str | None:
         settings, alarm = self._settings, self._alarm
@@ -161,8 +161,11 @@ class _ServingLoop:
                 return f"it holds {used} bytes, over max_memory"
         return None
 
-    def _recover(self, began: float, is_leaving: bool) -> None:
+    def _recover(self, action: bytes, began: float, *, is_leaving: bool) -> None:
         """After a call that did not end normally: free the slot, or leave."""
+        if self._alarm.timed_out:
+            name, ran = action.decode(errors="replace"), monotonic() - began
+            log.warning("%s: %r timed out after %.3f s", self._label, name, ran)
         lifecycle, resets = self._lifecycle, self._settings.after_timeout == "reset"
         if self._alarm.was_interrupted and (is_leaving or resets):
             has_killed = lifecycle.stop_interrupted(began)
@@ -184,7 +187,8 @@ class _ServingLoop:
             lifecycle.rebuild()
         self._intake.free()
 
-    def _tidy(self) -> None:
+    def _tidy(self) -> bool:
+        """Give back what calls have left. Returns whether that was all."""
         self._report_files()
         if [each for each in self._intake.buffers() if each.release_if_unused()]:
             _trim_heap()
@@ -192,7 +196,7 @@ class _ServingLoop:
             # A reference cycle may hold one, and an idle worker collects no garbage.
             received_files.clear()
             gc.collect()
-        self._tidy_at = monotonic() + (_TIDY_INTERVAL if self._intake.buffers() else _LONGEST_SLEEP)
+        return not self._intake.buffers()
 
     def _report_files(self) -> None:
         if self._config.watch and self._modules_reported != len(sys.modules):

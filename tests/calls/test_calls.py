@@ -30,7 +30,7 @@ def test_a_method_runs_in_another_process(shared):
     assert sync.worker_info()[identity["index"]].pid == identity["pid"] != os.getpid()
 
 
-def test_idle_workers_are_chosen_at_random(serve):
+def test_idle_workers_take_turns(serve):
     sync = serve(workers=3)
     assert {sync.invoke().identity()["index"] for _ in range(200)} == {0, 1, 2}
 

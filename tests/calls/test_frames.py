@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import socket
 import tempfile
 import tracemalloc
@@ -156,7 +155,5 @@ def test_first_workers_leave_at_even_intervals():
 
 @pytest.mark.parametrize("size", [1, 8, 9, 256])
 def test_every_slot_gets_its_share_of_the_calls(size):
-    picks = chain.from_iterable(pick_slots(SimpleNamespace(size=[size]), random.Random(1)))
-    counts = Counter(islice(picks, size * 1000))
-    assert set(counts) == set(range(size))
-    assert 500 < min(counts.values()) <= max(counts.values()) < 1500
+    picks = chain.from_iterable(pick_slots(SimpleNamespace(size=[size])))
+    assert Counter(islice(picks, size * 320)) == dict.fromkeys(range(size), 320)

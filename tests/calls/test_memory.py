@@ -36,15 +36,16 @@ def test_kept_connections_leave_most_descriptors_to_the_application(serve, calle
 
 
 def test_connections_to_workers_that_have_gone_are_closed(serve, sandbox):
-    def connections():
-        sync.invoke().echo(0)
+    def connections(calls=1):
+        for _ in range(calls):
+            sync.invoke().echo(0)
         return sum(
             each.type == socket.SOCK_STREAM for each in psutil.Process().net_connections("unix")
         )
 
     sync = serve(workers=8)
     alone = connections()
-    wait_until(lambda: connections() == alone + 7)
+    wait_until(lambda: connections(200) == alone + 7)
     assert sandbox.cli("scale", "Kit", 1, "--temp-dir", sandbox.temp).returncode == 0
     wait_until(lambda: len(sync.worker_info()) == 1)
     wait_until(lambda: connections() <= alone)

@@ -83,6 +83,7 @@ class World:
         self.connections = [[] for _ in range(WORKERS)]
         # Kept, because a greenlet that is collected runs its `finally` blocks.
         self.dead = []
+        self.is_recording = False
 
     def caller(self, names):
         for name in names:
@@ -149,7 +150,12 @@ class World:
             self.workers[slot] = self.inboxes[slot] = None
             while self.connections[slot]:
                 self.connections[slot].pop().is_reset = True
+            # The real supervisor is one process, so it writes one exit record at a time.
+            while self.is_recording:
+                give_way()
+            self.is_recording = True
             cells.record_exit(-9)
+            self.is_recording = False
 
     def run(self):
         names = (f"call {number}" for number in itertools.count())
