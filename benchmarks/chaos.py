@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
+from pathlib import Path
 
 import psutil
 from servers import SUBJECT, gunicorn, running, wait_until
@@ -101,6 +102,21 @@ class Run:
             and all(len(self.processes(r)) == n for r, n in wanted.items())
         )
 
+    def files_left(self):
+        """Of the files that travelled: those still open or on the disk, once the load has ended."""
+
+        def count():
+            folder, links = self.server.directory / "files", []
+            for process in self.processes("web worker") + self.processes("worker"):
+                for fd in Path(f"/proc/{process.pid}/fd").glob("*"):
+                    with contextlib.suppress(OSError):
+                        links.append(fd.readlink())
+            return sum(link.parent == folder for link in links) + len(list(folder.iterdir()))
+
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: not count(), 0.1, patience=10)
+        return count()
+
     def footprint(self):
         """Under load, with every process warm: the most descriptors and MB of each role."""
 
@@ -130,6 +146,7 @@ def run_chaos(calls, faults, seed):
     arguments = ("-w", str(WEB_WORKERS), "chaos_app:app")
     with gunicorn(*arguments, env={"SEED": str(seed)}, attach="echo") as server:
         run, directory = Run(server), server.directory
+        (directory / "files").mkdir()
         with contextlib.closing(sqlite3.connect(directory / "bank.db")) as bank:
             bank.executescript("PRAGMA journal_mode = WAL; CREATE TABLE entries (token, amount)")
         wait_until(run.has_settled, 0.1, patience=60)
@@ -153,6 +170,7 @@ def run_chaos(calls, faults, seed):
         for client in clients:
             client.result()
         wait_until(run.has_settled, 0.1, patience=60)
+        files_left = run.files_left()
         server.process.terminate()
         server.process.wait()
         wait_until(
@@ -168,6 +186,7 @@ def run_chaos(calls, faults, seed):
         "outcomes": dict(sorted(outcomes.items())),
         "calls run": len(ledger),
         "run twice": len(ledger) - len(set(ledger)),
+        "files left": files_left,
         "transfers": transfers,
         "ms past the deadline": late,
         "descriptors and MB before": before,
@@ -210,7 +229,8 @@ def lateness(path):
 def broken_promises(report, checks_lateness):
     outcomes = report["outcomes"]
     broken = [name for name in ("wrong", "unanswered", "failed request") if name in outcomes]
-    broken += ["run twice"] * bool(report["run twice"])
+    broken += [name for name in ("run twice", "files left") if report[name]]
+    broken += ["no file"] * ("call_with_files: right" not in outcomes)
     transfers, late = report["transfers"], report["ms past the deadline"]
     broken += [f"{name} transfers" for name in transfers if name != "committed" and transfers[name]]
     broken += ["no transfer"] * (not transfers["committed"])

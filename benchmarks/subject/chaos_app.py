@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import sqlite3
+import tempfile
 from collections import Counter
 from time import monotonic
 
@@ -41,7 +42,7 @@ def burst():
 
 
 def outcome_of(kind):
-    is_cancelled = chance.random() < (0.1 if kind is transfer else 0.005)
+    is_cancelled = chance.random() < (0.1 if kind in (transfer, call_with_files) else 0.005)
     # Far past the promised margin: this catches a caller that nothing would ever wake.
     limit = gevent.Timeout(chance.uniform(0, 0.003) if is_cancelled else BUDGET + 5)
     try:
@@ -83,6 +84,18 @@ def call_that_overruns(_):
         raise
 
 
+def call_with_files(token):
+    budget, seconds = (BUDGET, 0)
+    if chance.random() < 0.05:
+        budget, seconds = SHORT_BUDGET, chance.uniform(0.01, 0.03)
+    with tempfile.TemporaryFile(dir="files") as upload:
+        upload.write(token.encode())
+        upload.seek(0)
+        with sync.invoke(budget).copy(upload, seconds) as download:
+            download.seek(0)
+            return download.read() == upload.read() == token.encode()
+
+
 def batched_call(token):
     return sync.invoke(BUDGET).echo_each(token) == token
 
@@ -118,6 +131,7 @@ def transfer(token):
 KINDS = {
     call: 8000,
     batched_call: 2000,
+    call_with_files: 200,
     transfer: 40,
     broadcast: 20,
     call_across_its_deadline: 5,

@@ -3,6 +3,7 @@
 import os
 import signal
 import sqlite3
+import tempfile
 import time
 
 from gsyncinvoke import Driver, SyncInvoker, batched
@@ -28,6 +29,13 @@ class Echo(Driver):
 
     def echo_here(self, token):
         return self.echo(f"{token}@{self.index}", "", 0)[0]
+
+    def copy(self, upload, seconds):
+        token = upload.read()
+        download = tempfile.TemporaryFile(dir="files")  # noqa: SIM115
+        download.write(token)
+        self.echo(token.decode(), "", seconds)
+        return download
 
     def overrun(self, seconds):
         """As a C call does, so that only the caller's own timer can keep the deadline."""
