@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 
 from results import OURS, ROUNDS
-from servers import BASELINE, SUBJECT, baseline_code, contender, wait_until
+from servers import contender, wait_until
 
 PEERS = (OURS, "dirty", "process_pool", "pebble", "gipc", "threads")
 MESSAGES = {
@@ -37,34 +37,19 @@ def calls(results):
                 results.add("50 greenlets, calls/s", name, rate)
             (rate,) = servers[OURS].get("/throughput", greenlets=50, seconds=1, batched=1)
             results.add("50 greenlets, calls/s", f"{OURS}, batched", rate)
-            for name in (OURS, "gipc"):
-                results.add(
-                    "plus(1, 2), µs of CPU in all processes", name, _cpu_of_a_call(servers[name])
-                )
 
 
-def plain_calls(results):
-    """Beside the baseline's code, in many short turns, so that both meet the same machine."""
-    with (
-        baseline_code() as code,
-        contender(OURS, 2, PYTHONPATH=f"{code}:{SUBJECT}") as old,
-        contender(OURS, 2) as new,
-    ):
-        assert old.get("/code")[0].startswith(str(code))
-        servers = {f"commit {BASELINE}": old, "this tree": new}
-        for _ in range(20 * ROUNDS):
-            for message, (measure, scale) in MESSAGES.items():
-                for name, server in servers.items():
-                    (seconds,) = server.get("/latency", message=message, seconds=0.02)
-                    results.add(f"Since the baseline: {measure}", name, seconds * scale)
-            for name, server in servers.items():
-                (rate,) = server.get("/throughput", greenlets=50, seconds=0.05)
-                results.add("Since the baseline: 50 greenlets, calls/s", name, rate)
-                cpu = _cpu_of_a_call(server, 300)
-                results.add("Since the baseline: µs of CPU a call", name, cpu)
+def empty_call(results):
+    """Beside a bare pipe, in many short turns, so that both meet the same machine."""
+    with contender(OURS, 2) as ours, contender("gipc", 2) as gipc:
+        for _ in range(8 * ROUNDS):
+            cpu = {OURS: _cpu_of_a_call(ours), "gipc": _cpu_of_a_call(gipc)}
+            for name, microseconds in cpu.items():
+                results.add("plus(1, 2), µs of CPU in all processes", name, microseconds)
+            results.add("CPU time of an empty call, over gipc's", OURS, cpu[OURS] / cpu["gipc"])
 
 
-def _cpu_of_a_call(server, times=5000):
+def _cpu_of_a_call(server, times=1000):
     def nanoseconds():
         threads = [path for each in processes for path in Path(f"/proc/{each.pid}/task").iterdir()]
         return sum(int((path / "schedstat").read_text().split()[0]) for path in threads)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import statistics
@@ -13,9 +14,12 @@ from pathlib import Path
 
 from results import OURS
 from servers import SUBJECT, gunicorn, running, scratch, wait_until
+from task_servers import cpu_seconds
 
 EXAMPLE = Path(__file__).parent.parent / "examples/model_app"
 ROUNDS = 3
+WORKERS = 2
+RATE = "MiniLM, 64 connections: requests/s"
 
 
 def model_environment():
@@ -30,20 +34,47 @@ def model(results):
     """Two workers with one thread each. The servers take turns, since some peers poll at rest."""
     env = model_environment()
     for _ in range(ROUNDS):
-        for start in (_ours, _mosec, _litserve):
-            with start(env) as places:
-                for name, (port, path) in places.items():
-                    wait_until(lambda port=port, path=path: _answers(port, path), 0.1, 120)
-                    _load(port, path, seconds=1)
-                    results.add("MiniLM, 64 connections: requests/s", name, _load(port, path, 3))
-                    results.add("MiniLM, a lone request: ms", name, _lone(port, path) * 1e3)
+        with _ours(env) as server:
+            rate = _measure(results, f"{OURS}, batched", server.port, "/batched")
+            limit = _measure_limit(results, server)
+            _measure(results, f"{OURS}, unbatched", server.port, "/unbatched")
+        with _mosec(env) as port:
+            mosec = _measure(results, "mosec", port, "/inference")
+        with _litserve(env) as port:
+            _measure(results, "LitServe", port, "/predict")
+        results.add("Batched MiniLM, over mosec", OURS, rate / mosec)
+        results.add("Batched MiniLM, over mosec", "the limit behind Flask", limit / mosec)
 
 
-@contextlib.contextmanager
+def _measure(results, name, port, path):
+    wait_until(lambda: _answers(port, path), 0.1, 120)
+    results.add("MiniLM, a lone request: ms", name, _lone(port, path) * 1e3)
+    _load(port, path, seconds=1)
+    results.add(RATE, name, rate := _load(port, path, 3))
+    return rate
+
+
+def _measure_limit(results, server):
+    """The rate if calls were free: the cores do only the model's work and Flask's.
+
+    The model runs alone, in batches of the sizes that the load has just formed.
+    """
+    alone = server.get("/model-alone")
+    before = cpu_seconds(server.process.pid)
+    requests = _load(server.port, "/bare", seconds := 2) * seconds
+    flask = (cpu_seconds(server.process.pid) - before) / requests
+    results.add("MiniLM, texts in a batch", OURS, alone["batch size"])
+    results.add("MiniLM, µs of CPU for each request", "the model alone", alone["seconds"] * 1e6)
+    results.add("MiniLM, µs of CPU for each request", "a bare Flask request", flask * 1e6)
+    cores = len(os.sched_getaffinity(0))
+    limit = min(cores / (alone["seconds"] + flask), WORKERS / alone["seconds"], 1 / flask)
+    results.add(RATE, "the limit behind Flask", limit)
+    return limit
+
+
 def _ours(env):
     env = {**env, "SERVER": "gsyncinvoke"}
-    with gunicorn("model_servers:app", env=env, attach=("model_servers", "weights")) as server:
-        yield {f"{OURS}, {way}": (server.port, f"/{way}") for way in ("unbatched", "batched")}
+    return gunicorn("model_servers:app", env=env, attach=("model_servers", "weights"))
 
 
 @contextlib.contextmanager
@@ -52,13 +83,13 @@ def _mosec(env):
     flags = ("--address", "127.0.0.1", "--port", port, "--timeout", 30000, "--log-level", "error")
     # 10 ms is its default.
     with _peer({**env, "SERVER": "mosec", "MAX_WAIT": "0.01"}, *flags):
-        yield {"mosec": (port, "/inference")}
+        yield port
 
 
 @contextlib.contextmanager
 def _litserve(env):
     with _peer({**env, "SERVER": "litserve", "MAX_WAIT": "0.01"}, port := _free_port()):
-        yield {"LitServe": (port, "/predict")}
+        yield port
 
 
 @contextlib.contextmanager

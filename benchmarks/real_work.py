@@ -68,7 +68,9 @@ def real_work(results):
             _load(server, "5ms", 1)
         for _ in range(ROUNDS):
             for path, title in QUERIES.items():
+                rates = {}
                 for name, server in servers.items():
-                    rate, seconds = _load(server, path, SECONDS)
-                    results.add(f"{title}, requests/s", name, rate)
+                    rates[name], seconds = _load(server, path, SECONDS)
+                    results.add(f"{title}, requests/s", name, rates[name])
                     results.add(f"{title}, µs of CPU for each request", name, seconds * 1e6)
+                results.add(f"{title}, over psycogreen", OURS, rates[OURS] / rates["psycogreen"])

@@ -21,7 +21,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         real_work.real_work,
-        *(calls.calls, calls.plain_calls, calls.flask, calls.saturation, calls.overload),
+        *(calls.calls, calls.empty_call, calls.flask, calls.saturation, calls.overload),
         *(growth.growth, growth.footprint, growth.stream, growth.recovery, growth.start),
         blocking.blocking,
         *(integrations.integrations, integrations.cancelling),

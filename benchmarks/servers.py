@@ -1,6 +1,5 @@
 """Starting and reading the processes under measurement."""
 
-import compileall
 import contextlib
 import json
 import os
@@ -16,8 +15,6 @@ from urllib.parse import urlencode
 import psutil
 
 SUBJECT = Path(__file__).parent / "subject"
-# The commit of release 0.1. $BASELINE names another.
-BASELINE = os.environ.get("BASELINE", "54c62fc")
 
 
 def wait_until(condition, interval=0.01, patience=300):
@@ -33,16 +30,6 @@ def wait_until(condition, interval=0.01, patience=300):
 def scratch():
     with tempfile.TemporaryDirectory(prefix="bench") as directory:
         yield Path(directory)
-
-
-@contextlib.contextmanager
-def baseline_code():
-    with scratch() as directory:
-        command = ["git", "archive", BASELINE, "gsyncinvoke"]
-        archive = subprocess.check_output(command, cwd=SUBJECT.parent.parent)
-        subprocess.run(["tar", "-x"], input=archive, cwd=directory, check=True)
-        compileall.compile_dir(directory, quiet=1)
-        yield directory
 
 
 @contextlib.contextmanager

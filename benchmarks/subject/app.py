@@ -66,13 +66,6 @@ def throughput():
     return [calls / (monotonic() - began)]
 
 
-@app.get("/code")
-def code():
-    import gsyncinvoke
-
-    return [gsyncinvoke.__file__]
-
-
 @app.get("/repeat")
 def repeat():
     for _ in range(int(request.args["times"])):

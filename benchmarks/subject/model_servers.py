@@ -1,7 +1,10 @@
 """The example's model in two workers, behind each server. Each takes {"text": ...} by POST."""
 
 import os
+import random
+import statistics
 import sys
+import time
 
 MAX_BATCH = 16
 # In seconds. Both peers wait this long to fill a batch.
@@ -21,15 +24,35 @@ if SERVER == "gsyncinvoke":
     import gsyncinvoke
 
     class Embedder(gsyncinvoke.Driver):
+        def on_worker_start(self, worker):
+            self.batches = []
+
         @gsyncinvoke.batched(max_size=MAX_BATCH)
         def batched(self, texts):
+            self.batches.append(texts)
             return embed(texts)
+
+        def run_again(self):
+            """The latest batches' mean size, and the model's CPU time for each text in them."""
+            latest, began = self.batches[-60:], time.process_time()
+            texts = sum(len(embed(batch)) for batch in latest)
+            return texts / len(latest), (time.process_time() - began) / texts
 
         def unbatched(self, text):
             return embed([text])[0]
 
     model = gsyncinvoke.SyncInvoker(Embedder, workers=2, preload=True)
     app = Flask(__name__)
+    any_vector = [random.gauss(0, 0.05) for _ in range(384)]
+
+    @app.get("/model-alone")
+    def model_alone():
+        sizes, seconds = zip(*model.broadcast(60).run_again(), strict=True)
+        return {"batch size": statistics.mean(sizes), "seconds": statistics.mean(seconds)}
+
+    @app.post("/bare")
+    def bare():
+        return {"vector": request.json["text"] and any_vector}
 
     @app.post("/<action>")
     def predict(action):

@@ -12,12 +12,9 @@ class Work(Driver):
     echo = staticmethod(work.echo)
     nap = staticmethod(work.nap)
 
-    # The baseline's code has no batches.
-    if hasattr(gsyncinvoke, "batched"):
-
-        @gsyncinvoke.batched(max_size=32)
-        def plus_each(self, pairs):
-            return [work.plus(*pair) for pair in pairs]
+    @gsyncinvoke.batched(max_size=32)
+    def plus_each(self, pairs):
+        return [work.plus(*pair) for pair in pairs]
 
     def hold_the_gil(self):
         libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
