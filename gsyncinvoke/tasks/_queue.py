@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from functools import partial
 from time import monotonic
@@ -266,19 +266,19 @@ class TaskQueue:
         offset: int = 0,
         limit: int = 10,
         name: type[Task] | Job[..., Any] | str | None = None,
+        has_failures: bool = False,
     ) -> list[TaskInfo]:
-        """Tasks and jobs, the newest first. `status` is one status or several."""
-        wanted = {"owner": owner, "name": self._registry.find_name(name)}
-        for column, label in wanted.items():
-            values.check_label(column, label)
+        """Tasks and jobs, the newest first. `status` is one status or several.
+
+        With `has_failures`, only those with a failed item, whatever their status.
+        """
         _check_page(offset, limit)
         several = (
             status if isinstance(status, Iterable) and not isinstance(status, str) else [status]
         )
         statuses = None if status is None else set(map(values.check_status, several))
-        return self._access.run(
-            "read", lambda store: store.search(Filter(**wanted, statuses=statuses), offset, limit)
-        )
+        wanted = replace(self._filter(name, owner), statuses=statuses, has_failures=has_failures)
+        return self._access.run("read", lambda store: store.search(wanted, offset, limit))
 
     def failures(self, task_id: int, *, offset: int = 0, limit: int = 100) -> list[ItemFailure]:
         """The task's failed items, in the order of ``items()``."""
@@ -316,6 +316,26 @@ class TaskQueue:
         task_id = values.check_id(task_id)
         return self._access.run("write", lambda store: store.retry(task_id, in_doubt))
 
+    def retry_all(
+        self,
+        *,
+        name: type[Task] | Job[..., Any] | str | None = None,
+        owner: str | None = None,
+        in_doubt: bool = False,
+    ) -> int:
+        """Retry all that match, and return the number of tasks and jobs that run again."""
+        wanted = self._filter(name, owner)
+        return self._access.run("write", lambda store: store.change_all("retry", wanted, in_doubt))
+
+    def cancel_all(
+        self, *, name: type[Task] | Job[..., Any] | str | None = None, owner: str | None = None
+    ) -> int:
+        """Cancel all unfinished tasks and jobs that match, and return their number."""
+        if name is None and owner is None:
+            raise ConfigError("cancel_all() would cancel everything. Give a name or an owner.")
+        wanted = self._filter(name, owner)
+        return self._access.run("write", lambda store: store.change_all("cancel", wanted))
+
     def prune(self, older_than: timedelta) -> int:
         """Delete the tasks and jobs that ended at least that long ago, and return their number."""
         seconds = values.check_age("older_than", older_than)
@@ -350,6 +370,12 @@ class TaskQueue:
                 *(task_id, row["name"], key),
             )
         return task_id
+
+    def _filter(self, task: object, owner: str | None) -> Filter:
+        name = self._registry.find_name(task)
+        values.check_label("name", name)
+        values.check_label("owner", owner)
+        return Filter(name, owner)
 
     def _change(self, task_id: int, verb: str) -> bool:
         task_id = values.check_id(task_id)

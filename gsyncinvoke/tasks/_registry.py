@@ -43,7 +43,7 @@ class Registry:
     """Holds the user's code by name, and keeps the queue's configuration in step with it."""
 
     def __init__(self, config: QueueConfig, integrations: Iterable[integration.Entry]) -> None:
-        self._config = config
+        self.config = config
         self.integrations = load_integrations(integrations)
         self.work: dict[str, Work] = {}
         self.retry_on: dict[str, tuple[type[BaseException], ...]] = {}
@@ -72,7 +72,7 @@ class Registry:
 
     def add_job(self, job: Job[..., Any], given: dict[str, Any]) -> None:
         _check_runs(job._name, job._function)
-        self._config.check_queue(given["queue"])
+        self.config.check_queue(given["queue"])
         self._add(job._name, job, {**given, "is_job": True})
 
     def name_of(self, task: object) -> str:
@@ -110,12 +110,12 @@ class Registry:
 
     def version_of(self, name: str) -> int:
         """0 if nothing of that name is registered."""
-        return self._config.options[name].version if name in self.work else 0
+        return self.config.options[name].version if name in self.work else 0
 
     def make_row(self, task: object, params: Any, *, is_checked: bool = False) -> dict[str, Any]:
         """The columns of a new task that follow from its code and its parameters."""
         name, params = self.name_of(task), {} if params is None else params
-        text, options = to_json(params, "params"), self._config.options[name]
+        text, options = to_json(params, "params"), self.config.options[name]
         if not is_checked and isinstance(job := self.work[name], Job):
             try:
                 job._check_params(params)
@@ -138,7 +138,7 @@ class Registry:
                 "one would run in place of the other. Give each a name=... of its own."
             )
         self.work[name], self._origins[name], self.retry_on[name] = work, origin, retry_on
-        self._config.options[name] = options
+        self.config.options[name] = options
 
     def _describe_on_end(self, name: str, job: object) -> str | None:
         if job is None:
@@ -162,7 +162,7 @@ class Registry:
         return json.dumps({**self._code_of(job._name), "argument": argument})
 
     def _code_of(self, name: str) -> dict[str, Any]:
-        options = self._config.options[name]
+        options = self.config.options[name]
         queue = {} if options.queue == DEFAULT_QUEUE else {"queue": options.queue}
         return {"name": name, "version": options.version, **queue}
 

@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from enum import Enum
+from operator import attrgetter
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -25,7 +27,9 @@ _DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MILLISECOND = timedelta(milliseconds=1)
 _FIRST_STAMP, _LAST_STAMP = -62135596800000, 253402300799999
-_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+# Of the types that JSON lacks, only an Enum reaches an encoder.
+_COMPACT: dict[str, Any] = {"separators": (",", ":"), "default": attrgetter("value")}
+_ENCODER = json.JSONEncoder(allow_nan=False, **_COMPACT)
 _TYPED = "+"
 _UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
@@ -45,7 +49,7 @@ def to_json(value: object, what: str) -> str:
         ) from None
     if len(text) > LARGEST_VALUE:
         # The limit is on UTF-8, which can be a third as long as ASCII with escapes.
-        plain = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        plain = json.dumps(value, ensure_ascii=False, **_COMPACT)
         if len(plain.encode(errors="surrogatepass")) > LARGEST_VALUE:
             raise _too_large(what)
     return _TYPED + text if check.is_typed else text
@@ -108,6 +112,8 @@ class _Check:
         elif isinstance(value, (UUID, Decimal, date)):
             self._take(len(str(value)))
             self.is_typed = True
+        elif isinstance(value, Enum):
+            self.visit(value.value, depth + 1)
         else:
             raise TypeError(f"it holds a value of type {type(value).__name__}")
 
@@ -131,6 +137,8 @@ def _add_tags(value: object) -> object:
         return [_add_tags(part) for part in value]
     if value is None or isinstance(value, (str, int, float)):
         return value
+    if isinstance(value, Enum):
+        return _add_tags(value.value)
     if isinstance(value, datetime):
         zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
         return {"$datetime": [datetime.isoformat(value), zone, value.fold]}

@@ -54,6 +54,12 @@ def test_subclasses_of_plain_types_come_back_plain_beside_a_typed_value():
     assert parse_json(to_json(value, "params")) == {"red": ["red", 1, UUID(int=1)]}
 
 
+@pytest.mark.parametrize("value", ["red", (1, 2), date(2030, 1, 31)])
+def test_an_enum_arrives_as_its_value(value):
+    stored = to_json([enum.Enum("Kind", {"ONE": value}).ONE], "params")
+    assert stored == to_json([value], "params")
+
+
 @pytest.mark.parametrize("zone", ["Nowhere/Else", "Asia/Tokyo"])
 def test_a_time_keeps_its_instant_where_its_zone_is_unknown_or_differs(zone):
     moment = datetime(2030, 1, 31, 9, tzinfo=BERLIN)

@@ -8,7 +8,7 @@ import gsyncinvoke.tasks
 def test_the_public_names():
     assert gsyncinvoke.tasks.__all__ == [
         *("ItemFailed", "ItemFailure", "Job", "SlowDown", "Task", "TaskInfo", "TaskNotFound"),
-        *("TaskQueue", "TaskStats", "TaskStatus", "include_name"),
+        *("TaskQueue", "TaskStats", "TaskStatus", "current_job", "include_name"),
     ]
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 import click
 
+from ..._core.errors import ConfigError, Error
+from ..._core.text import printable
 from ..options import StrictGroup, app_option
 from .foreground import run, task_id, watch, work
 from .listing import print_json, print_schedules, print_task, print_tasks
@@ -124,7 +127,7 @@ def list_tasks(
 @_json
 @click.pass_obj
 def show(app: Application, task_id: int, offset: int, limit: int, as_json: bool) -> None:
-    """Show a task, what it waits for, and its failed items."""
+    """Show a task, what it waits for, its failed items and their tracebacks."""
     report = app.admin.report(task_id)
     info, fields = report.task, {**vars(report.task), "waits_for": report.waits_for}
     failures = app.queue.failures(task_id, offset=offset, limit=limit)
@@ -136,34 +139,115 @@ def show(app: Application, task_id: int, offset: int, limit: int, as_json: bool)
         click.echo(f"{more} more failed; see them with --offset {offset + len(failures)}.")
 
 
-def _add_change(verb: str, text: str) -> None:
-    @tasks.command(verb, help=text)
-    @task_id
-    @click.pass_obj
-    def change(app: Application, task_id: int) -> None:
-        changed = getattr(app.queue, verb)(task_id)
-        status = app.queue.get(task_id).status
-        if not changed:
-            raise click.ClickException(f"Cannot {verb} task {task_id}: it is {status}.")
-        click.echo(f"Task {task_id} is {status}.")
+_ids = click.argument("ids", metavar="ID...", type=int, nargs=-1, required=True)
 
 
-_add_change("pause", "Start no more of a task's items.")
-_add_change("resume", "Continue a paused task.")
-_add_change("cancel", "End a task permanently.")
+def _ids_or_all(command: Callable[..., None]) -> Callable[..., None]:
+    for add in (
+        click.option("--dry-run", is_flag=True, help="With --all: only count them."),
+        click.option("--owner", help="With --all: only this owner's."),
+        click.option("--name", help="With --all: only those with this name."),
+        click.option("--all", "is_all", is_flag=True, help="All that match, in place of ids."),
+        click.argument("ids", metavar="[ID]...", type=int, nargs=-1),
+    ):
+        command = add(command)
+    return command
 
 
 @tasks.command()
-@task_id
+@_ids
+@click.pass_obj
+def pause(app: Application, ids: tuple[int, ...]) -> None:
+    """Start no more of these tasks' items."""
+    _for_each(ids, partial(_change, app, "pause"))
+
+
+@tasks.command()
+@_ids
+@click.pass_obj
+def resume(app: Application, ids: tuple[int, ...]) -> None:
+    """Continue paused tasks."""
+    _for_each(ids, partial(_change, app, "resume"))
+
+
+@tasks.command()
+@_ids_or_all
+@click.pass_obj
+def cancel(app: Application, /, ids: tuple[int, ...], **options: Any) -> None:
+    """End tasks permanently."""
+    if not _change_all(app, "cancel", ids, **options):
+        _for_each(ids, partial(_change, app, "cancel"))
+
+
+@tasks.command()
+@_ids_or_all
 @click.option("--in-doubt", is_flag=True, help="Also the items that may have had their effect.")
 @click.pass_obj
-def retry(app: Application, task_id: int, in_doubt: bool) -> None:
-    """Run a task's failed items again."""
-    count = app.queue.retry(task_id, in_doubt=in_doubt)
-    info = app.queue.get(task_id)
-    click.echo(f"Task {task_id} is {info.status}; failed items to run again: {count}.")
-    if not in_doubt and any(each.in_doubt for each in app.queue.failures(task_id, limit=1)):
-        click.echo("Items in doubt are left out. --in-doubt runs them too.")
+def retry(app: Application, /, ids: tuple[int, ...], in_doubt: bool, **options: Any) -> None:
+    """Run tasks' failed items again."""
+
+    def retry_one(task_id: int) -> None:
+        count = app.queue.retry(task_id, in_doubt=in_doubt)
+        info = app.queue.get(task_id)
+        click.echo(f"Task {task_id} is {info.status}; failed items to run again: {count}.")
+        if not in_doubt and any(each.in_doubt for each in app.queue.failures(task_id, limit=1)):
+            click.echo("Items in doubt are left out. --in-doubt runs them too.")
+
+    if not _change_all(app, "retry", ids, in_doubt=in_doubt, **options):
+        _for_each(ids, retry_one)
+
+
+def _change(app: Application, verb: str, task_id: int) -> None:
+    changed = getattr(app.queue, verb)(task_id)
+    status = app.queue.get(task_id).status
+    if not changed:
+        raise ConfigError(f"Cannot {verb} task {task_id}: it is {status}.")
+    click.echo(f"Task {task_id} is {status}.")
+
+
+def _for_each(ids: tuple[int, ...], change: Callable[[int], None]) -> None:
+    """One id that cannot be changed does not stop the others."""
+    problems = []
+    for each in dict.fromkeys(ids):
+        try:
+            change(each)
+        except Error as error:
+            problems.append(str(error))
+    if problems:
+        raise click.ClickException("\n".join(dict.fromkeys(problems)))
+
+
+def _change_all(
+    app: Application,
+    verb: str,
+    ids: tuple[int, ...],
+    is_all: bool,
+    name: str | None,
+    owner: str | None,
+    dry_run: bool,
+    in_doubt: bool = False,
+) -> bool:
+    """False if there are ids to change instead."""
+    has_filter = name is not None or owner is not None
+    if ids and not (is_all or has_filter or dry_run):
+        return False
+    if ids or not is_all:
+        raise click.UsageError("Give ids, or give --all. --name, --owner and --dry-run need --all.")
+    if verb == "cancel" and not has_filter:
+        raise click.UsageError("--all would cancel everything. Add --name or --owner.")
+    name = name and app.admin.match_name(name)
+    if dry_run:
+        wanted = app.queue._filter(name, owner)
+        count = app.queue._access.run("read", lambda s: s.count_changes(verb, wanted, in_doubt))
+    elif verb == "retry":
+        count = app.queue.retry_all(name=name, owner=owner, in_doubt=in_doubt)
+    else:
+        count = app.queue.cancel_all(name=name, owner=owner)
+    done = f"Would {verb}" if dry_run else {"retry": "Retried", "cancel": "Cancelled"}[verb]
+    click.echo(f"{done} {count} task{'' if count == 1 else 's'}.")
+    if name and not count and name not in app.admin.names:
+        click.echo(f"No task named {printable(name)} is registered.", err=True)
+    return True
 
 
 @tasks.command()

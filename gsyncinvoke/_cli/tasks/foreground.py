@@ -93,9 +93,16 @@ def run(app: Application, task_id: int, temp_dir: str | None) -> None:
 
 
 @click.command()
+@click.option(
+    "--queue",
+    "queues",
+    multiple=True,
+    metavar="NAME",
+    help="Serve only this named queue. Tasks are in `default`. May be repeated.",
+)
 @_temp_dir
 @click.pass_obj
-def work(app: Application, temp_dir: str | None) -> None:
+def work(app: Application, queues: tuple[str, ...], temp_dir: str | None) -> None:
     """Run a dispatcher, without a web server.
 
     HUP loads the code again. TERM or Ctrl-C lets the running items finish, and hands their tasks
@@ -105,8 +112,13 @@ def work(app: Application, temp_dir: str | None) -> None:
     reloading: list[bool] = []
     stopping: list[bool] = []
     signal.signal(signal.SIGHUP, lambda *_: reloading.append(True))
+    known = {"default": 0}
     for admin in app.admins:
         admin.check_settings()
+        known |= admin.config.job_workers
+    if unknown := [name for name in queues if name not in known]:
+        raise ConfigError(f"There is no queue named {unknown[0]!r}, only {', '.join(known)}.")
+    spec = replace(app.spec, queues=list(queues) or None)
     LogFile(app.spec.log).install()
 
     def during_reload() -> None:
@@ -114,14 +126,14 @@ def work(app: Application, temp_dir: str | None) -> None:
             raise ConfigError("The command is stopping.")
         generations.ensure_supervisor()
 
-    with serve(app.spec, temp_dir, longest_stop=math.inf) as generations:
+    with serve(spec, temp_dir, longest_stop=math.inf) as generations:
         _on_stop(lambda: stopping.append(True), generations.stop_now)
         while not stopping:
             if reloading:
                 reloading.clear()
                 log.info("Reloading")
                 try:
-                    spec = replace(app.spec, started=time.monotonic())
+                    spec = replace(spec, started=time.monotonic())
                     generations.start_next(spec, temp_dir, meanwhile=during_reload)
                 except (Error, OSError) as error:
                     log.error("The reload failed, so the old code stays. %s", error)

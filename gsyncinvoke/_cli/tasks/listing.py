@@ -1,5 +1,6 @@
 """Printing tasks, as text and as JSON."""
 
+import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,11 @@ def print_tasks(found: "list[TaskInfo]") -> None:
 
 def print_task(fields: dict[str, Any], failures: "list[ItemFailure]") -> None:
     console = make_console()
+    fields = {**fields, "progress": fields["progress"] and "{} of {}".format(*fields["progress"])}
+    # Of the tracebacks that differ only in their messages, the first.
+    tracebacks: dict[tuple[str, ...], str] = {}
+    for text in filter(None, [fields.pop("traceback"), *(each.traceback for each in failures)]):
+        tracebacks.setdefault(tuple(re.findall(r'^[ |]+File ".*', text, re.MULTILINE)), text)
     for name, value in fields.items():
         is_json = name in ("params", "result") and value is not None
         text = _json(value, ensure_ascii=False) if is_json else as_text(value)
@@ -41,6 +47,8 @@ def print_task(fields: dict[str, Any], failures: "list[ItemFailure]") -> None:
             table.add_row(*cells(item, "yes" if each.in_doubt else "no", each.error))
         console.print()
         console.print(table)
+    for text in tracebacks.values():
+        console.print(f"\n{printable_lines(text.rstrip())}", soft_wrap=True)
 
 
 def print_schedules(found: "list[ScheduleInfo]") -> None:

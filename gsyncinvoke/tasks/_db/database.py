@@ -77,13 +77,20 @@ class Database:
     freezes between two of them holds no lock.
     """
 
-    def __init__(self, config: QueueConfig, *, retries: bool = False, slow: bool = False) -> None:
+    def __init__(
+        self,
+        config: QueueConfig,
+        *,
+        retries: bool = False,
+        slow: bool = False,
+        engine: sa.Engine | None = None,
+    ) -> None:
         """`retries`: the user of this object repeats what fails, so a failure should come soon and
         a kept connection need not be tested first. `slow`: a statement may take an hour."""
         self._silence = _LONGEST_STATEMENT if slow else _LONGEST_SILENCE
         if retries:
             self._silence = max(_SHORTEST_SILENCE, min(int(config.lease), _LONGEST_SILENCE))
-        self._engine = make_engine(config, self._silence)
+        self._engine = engine or make_engine(config, self._silence)
         self.config = config
         self.url = self._engine.url
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
@@ -131,7 +138,7 @@ class Database:
                     raise
             native.sleep(min(max(waited / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
-    def slow(self) -> "contextlib.closing[Database]":
+    def slow(self) -> "contextlib.AbstractContextManager[Database]":
         return contextlib.closing(Database(self.config, slow=True))
 
     def idle_connection(self) -> sa.Connection | None:

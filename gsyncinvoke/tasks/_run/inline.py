@@ -12,7 +12,7 @@ from ..._core import integration
 from ..._core.deadline import Deadline
 from ..._core.driver import Request, Worker
 from ..._core.errors import ConfigError
-from .._config import Options
+from .._config import Options, QueueConfig
 from .._db import jobs, leases, rows, sweep
 from .._db.database import Database
 from .._db.schema import Now, Stage, by_index, tasks
@@ -38,18 +38,19 @@ def drain(database: Database, registry: Registry, *, due_only: bool) -> None:
 
     When a last try fails, its exception is raised, after the rest of that task has run.
     """
-    starter = _InThisThread(database, registry)
-    while (task := database.write(lambda c: _make_next_ready(c, database, due_only))) is not None:
+    starter: Any = _InThisThread(database, registry)
+    while True:
+        # Each time, since a job may have imported a module that registers others.
+        database.config = _without_waits(database.config, registry.config)
+        if (task := database.write(lambda c: _make_next_ready(c, database, due_only))) is None:
+            return
         before, holder = registry.running_id, leases.new_holder()
         try:
             if task.is_job:
-                runner: Any = JobRunner(database, starter, task.queue, lambda: None)
-                runner.config = starter.config
-                runner.run_one(holder, task)
+                JobRunner(database, starter, task.queue, lambda: None).run_one(holder, task)
             else:
-                runner = TaskRunner(database, starter, task.id, lambda: None)
-                runner.config, registry.running_id = starter.config, task.id
-                runner.run(holder)
+                registry.running_id = task.id
+                TaskRunner(database, starter, task.id, lambda: None).run(holder)
         finally:
             registry.running_id = before
         if starter.raised is not None:
@@ -67,8 +68,14 @@ def _make_next_ready(connection: sa.Connection, database: Database, due_only: bo
     return None
 
 
-def _without_waits(options: Options) -> Options:
-    return replace(options, rate=None, retry_delay=0, spread=False, concurrency=1, threads=1)
+def _without_waits(config: QueueConfig, given: QueueConfig) -> QueueConfig:
+    def change(options: Options) -> Options:
+        return replace(options, rate=None, retry_delay=0, spread=False, concurrency=1, threads=1)
+
+    options = {name: change(each) for name, each in given.options.items()}
+    return replace(
+        config, options=options, other_jobs=given.other_jobs and change(given.other_jobs)
+    )
 
 
 class _InThisThread:
@@ -80,12 +87,6 @@ class _InThisThread:
         self._driver: Any = None
         self._last_error: BaseException | None = None
         self._slowdowns = 0
-        given = database.config
-        self.config = replace(
-            given,
-            options={name: _without_waits(options) for name, options in given.options.items()},
-            other_jobs=given.other_jobs and _without_waits(given.other_jobs),
-        )
         #: The first exception that has ended a job, an item or a task.
         self.raised: BaseException | None = None
 
