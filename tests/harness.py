@@ -26,6 +26,7 @@ ROOT = Path(__file__).parent.parent
 APPS = Path(__file__).parent / "apps"
 EXAMPLE = ROOT / "examples/flask_app"
 PATIENCE = float(os.environ.get("PATIENCE", 60))
+LOAD_PAUSE = 0.005
 CLI = (sys.executable, "-m", "gsyncinvoke")
 
 
@@ -225,12 +226,9 @@ class Sandbox:
         env = {"GSYNCINVOKE_RUNTIME": str(runtime)}
         return self.start(sys.executable, "-m", "callers", *arguments, env=env)
 
-    def gunicorn(self, *arguments, app="web:app", config=None, **options):
+    def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
         """Pool settings for the test application go in `pool`."""
         env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}
-        if config is None:
-            # Most of a worker's start would be the import of Flask.
-            config = "python:kit_conf" if app == "web:app" else "python:gsyncinvoke.conf"
         common = ("gunicorn", "-k", "gevent", "-c", config)
         return Server(
             self, lambda fd: (*common, "-b", f"fd://{fd}", *arguments, app), env=env, **options
@@ -337,6 +335,8 @@ def load(server, threads=4):
             token = f"{thread}-{counts[thread]}"
             assert server.value("echo", token) == token
             counts[thread] += 1
+            # Without a pause, the load would take the CPU from the starts that the test waits for.
+            stop.wait(LOAD_PAUSE)
 
     def go_on():
         marks = list(counts)

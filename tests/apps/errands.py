@@ -1,15 +1,12 @@
 """The test application with a task queue. Its one item waits at the gate."""
 
 import os
-import sys
 
 import kit  # noqa: F401
 import tools
+from web import app  # noqa: F401
 
 from gsyncinvoke.tasks import Task, TaskQueue
-
-if "gunicorn.arbiter" in sys.modules:
-    from web import app  # noqa: F401
 
 tasks = TaskQueue(f"sqlite:///{os.environ['SANDBOX']}/errands.db")
 

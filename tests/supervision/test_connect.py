@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import Server, Site, free_port, lines, wait_for_death, wait_until
+from harness import LOAD_PAUSE, Server, Site, free_port, lines, wait_for_death, wait_until
 from manual import write_code
 
 from gsyncinvoke import ConfigError, PoolUnavailable, SyncInvoker, WorkerLost, connect
@@ -42,6 +42,7 @@ def record_until(stop, sync, thread):
     while not stop.is_set():
         assert sync.invoke(60).record(f"{thread}-{count}") == f"{thread}-{count}"
         count += 1
+        stop.wait(LOAD_PAUSE)
     return count
 
 
@@ -113,7 +114,15 @@ def test_it_keeps_no_server_from_stopping_and_moves_to_no_other(sandbox, sync, g
 
 
 def on_port(sandbox, port, who, *arguments):
-    command = ("gunicorn", "-k", "gevent", "-c", "python:kit_conf", "-b", f"127.0.0.1:{port}")
+    command = (
+        "gunicorn",
+        "-k",
+        "gevent",
+        "-c",
+        "python:gsyncinvoke.conf",
+        "-b",
+        f"127.0.0.1:{port}",
+    )
     process = sandbox.start(*command, *arguments, "web:app", env={"WHO": who})
     wait_until(Site(port).answers)
     return process

@@ -13,9 +13,8 @@ from harness import freeze, lines, load, need, wait_for_death, wait_until
 from gsyncinvoke._launcher.readings import find_generations
 
 EDITION = """
-import kit, sys
-if "gunicorn.arbiter" in sys.modules:
-    from web import app
+import kit
+from web import app
 kit.Kit.edition = lambda self: {}
 """
 
@@ -207,4 +206,5 @@ def test_a_master_of_the_last_release_is_told_to_restart(sandbox):
     for fd in (*ends, theirs):
         os.close(fd)
     with open(status) as file:
-        assert re.fullmatch(r'\0\["failed", ".* 0.1.0, .*Restart the server.*"\]\n', file.read())
+        # Spaces are heartbeats, which every release skips.
+        assert re.fullmatch(r' *\0\["failed", ".* 0.1.0, .*Restart the server.*"\]\n', file.read())

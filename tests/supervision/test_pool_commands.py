@@ -109,7 +109,7 @@ def test_run_finds_the_modules_that_manage_py_puts_on_the_path(sandbox, folder):
 
 
 def test_run_serves_flasks_debug_server_and_picks_up_edits(sandbox):
-    source = "import kit\nfrom web import app\nkit.Kit.edition = lambda self: {}"
+    source = "import kit\nfrom flask_web import app\nkit.Kit.edition = lambda self: {}"
     sandbox.write("app.py", source.format(1))
     site = Site(free_port())
     command = ("run", "-A", "app.py", "--", "flask", "run", "--debug", "--port", site.port)

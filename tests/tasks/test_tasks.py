@@ -181,7 +181,7 @@ VIEWS = """
 from flask import request
 import sqlalchemy, tools
 from jobs import tasks
-from web import app
+from flask_web import app
 
 @app.get("/submit")
 def submit():

@@ -1,3 +1,0 @@
-import gsyncinvoke
-
-gsyncinvoke.attach(globals(), "kit")
