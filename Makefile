@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 GUNICORN ?= gunicorn
-OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.14
-DJANGO_PYTHON ?= python3.12
+# Each is looked for, and fetched if need be, only by a target that uses it.
+OLDEST_PYTHON ?= $(call find_python,3.10)
+NEWEST_PYTHON ?= $(call find_python,3.14)
+DJANGO_PYTHON ?= $(call find_python,3.12)
+find_python = $(or $(shell bash .ci/python $(1)),$(error Python $(1) is needed))
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo lint quick test test-django matrix bench chaos docs prepare mysqlclient
-.PHONY: django-backend old-libraries
+.PHONY: quick-tests django-backend old-libraries
 
 demo: $(VENV)/has-example
 	cd examples/flask_app && exec "$(BIN)/gunicorn" -k gevent -c gsyncinvoke.conf app:app
@@ -18,7 +20,11 @@ lint: $(VENV)/has-test
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
 
-quick: lint
+# mypy uses one core, so the tests run beside it.
+quick: $(VENV)/has-test
+	@$(MAKE) --no-print-directory -j2 lint quick-tests
+
+quick-tests:
 	"$(BIN)/pytest" -q -n 2 -m "quick and not slow" $(ARGS)
 
 test: prepare lint
@@ -34,7 +40,8 @@ django-backend: $(VENV)/has-test-django
 
 matrix: .venv-mysql
 	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest GUNICORN='gunicorn==23.*'
-	MYSQLD="$(abspath .venv-mysql)/bin/mysqld" $(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest
+	EVERY_DATABASE=1 MYSQLD="$(abspath .venv-mysql)/bin/mysqld" \
+		$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest
 	$(MAKE) old-libraries PYTHON=$(OLDEST_PYTHON) VENV=.venv-old-libraries
 
 # The oldest that each integration accepts. Then those that cannot be installed beside them.
