@@ -1,10 +1,13 @@
 """A queue whose tasks and jobs run in the caller's own process, for tests."""
 
 import contextlib
+import math
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,6 +26,9 @@ _DEEPEST = 8
 # Within one drain. No delay is waited for, so a job that always submits itself would never end.
 _MOST_SUBMITS = 10_000
 _MOST_FAILURES = 1000
+# Threads take turns. But the job that is running may itself be waiting for the thread that wants a
+# turn, so after this long that thread only stores its job. The running drain finds it.
+_LONGEST_TURN = 2.0
 
 
 class _LastingConnection(sqlite3.Connection):
@@ -72,16 +78,23 @@ class InlineQueue(Access):
         self._runs, self._isolate = runs, isolate
         self._depth = self._submits = 0
         self._failures: list[Exception] = []
+        self._turn, self._turn_ends_at = threading.RLock(), math.inf
 
     def drain(self) -> None:
         """Run all that is pending, and what that submits. Then raise the first failure, if any."""
-        self._drain(due_only=False)
+        with self._turn:
+            self._drain(due_only=False)
 
     def run(self, purpose: Purpose, work: Callable[[Store], T]) -> T:
-        result = work(self._store)
-        if purpose == "write" and self._runs and self._depth < _DEEPEST:
-            self._drain(due_only=True)
-        return result
+        if purpose != "write" or not self._runs or not self._take_turn():
+            return work(self._store)
+        try:
+            result = work(self._store)
+            if self._depth < _DEEPEST:
+                self._drain(due_only=True)
+            return result
+        finally:
+            self._turn.release()
 
     def submit(self, row: dict[str, Any], connection: Any = None) -> int:
         self._submits = self._submits + 1 if self._depth else 0
@@ -95,7 +108,14 @@ class InlineQueue(Access):
     def sleep(self, seconds: float) -> None:
         raise TimeoutError("The task has not finished, and inline() does not wait. Call drain().")
 
+    def _take_turn(self) -> bool:
+        while not self._turn.acquire(timeout=0.01):
+            if monotonic() > self._turn_ends_at:
+                return False
+        return True
+
     def _drain(self, *, due_only: bool) -> None:
+        self._turn_ends_at = min(self._turn_ends_at, monotonic() + _LONGEST_TURN)
         self._depth += 1
         try:
             while len(self._failures) < _MOST_FAILURES:
@@ -114,7 +134,7 @@ class InlineQueue(Access):
         finally:
             self._depth -= 1
             if not self._depth:
-                self._failures, self._submits = [], 0
+                self._failures, self._submits, self._turn_ends_at = [], 0, math.inf
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import contextvars
 import importlib
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 from unittest import mock
 
@@ -193,6 +195,37 @@ def test_mocks_work_and_no_delay_or_rate_is_waited_for(tasks):
     with inline(tasks):
         assert [site.test_client().post("/signup").text for _ in range(2)] == ["1", "2"]
     assert send.mock_calls == [mock.call(7, False, None)] * 3
+
+
+def test_each_thread_runs_its_own_job_and_gets_its_own_failure(tasks, monkeypatch):
+    monkeypatch.setattr("gsyncinvoke.tasks._inline._LONGEST_TURN", PATIENCE)
+    all_have_begun = threading.Barrier(6)
+
+    @tasks.job
+    def divide(by):
+        return [12 // by, current_job().id, threading.get_ident()]
+
+    def request(by):
+        all_have_begun.wait()
+        job_id = divide.submit(by)
+        assert tasks.get(job_id).result == [12 // by, job_id, threading.get_ident()]
+
+    with inline(tasks), ThreadPoolExecutor(6) as threads:
+        errors = [each.exception() for each in [threads.submit(request, n) for n in range(6)]]
+    assert isinstance(errors[0], ZeroDivisionError) and errors[1:] == [None] * 5
+
+
+def test_a_job_may_wait_for_a_thread_that_submits(tasks, monkeypatch):
+    monkeypatch.setattr("gsyncinvoke.tasks._inline._LONGEST_TURN", 0)
+
+    @tasks.job
+    def fan_out(count):
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(fan_out.submit, [0] * count))
+
+    with inline(tasks):
+        fan_out.submit(3)
+        assert [each.status for each in tasks.search()] == ["done"] * 4
 
 
 def test_a_job_may_start_an_event_loop_under_one(tasks):
