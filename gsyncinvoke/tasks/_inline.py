@@ -12,6 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .._core import integration
 from .._core.errors import ConfigError
 from .._os import native
 from ._access import Access, Purpose, T
@@ -118,6 +119,8 @@ class InlineQueue(Access):
         self._turn_ends_at = min(self._turn_ends_at, monotonic() + _LONGEST_TURN)
         self._depth += 1
         try:
+            # In the caller's context, where Flask's application is the test's.
+            integration.prepare(self._registry.integrations, inline=True)
             while len(self._failures) < _MOST_FAILURES:
                 try:
                     # As in a real worker, a job sees no context variable of whoever submitted it.

@@ -8,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..._core import integration
 from ..._core.deadline import Deadline
 from ..._core.driver import Request, Worker
 from ..._core.errors import ConfigError
@@ -95,7 +94,6 @@ class _InThisThread:
         self, task: dict[str, Any], options: Options, meanwhile: Callable[[], None]
     ) -> Iterator["_InThisThread"]:
         try:
-            integration.prepare(self._registry.integrations)
             driver = self._use(TaskDriver(self._registry, task))
             driver.on_worker_start(Worker(0, 0))
         except Exception as error:
@@ -110,7 +108,6 @@ class _InThisThread:
     def job_workers(
         self, queue: str, count: int, meanwhile: Callable[[], None]
     ) -> Iterator["_InThisThread"]:
-        integration.prepare(self._registry.integrations)
         self._use(JobDriver(self._registry))
         yield self
 
