@@ -12,7 +12,7 @@ from .options import StrictGroup
 from .run import run
 from .scale import scale
 from .status import status
-from .tasks.commands import tasks
+from .tasks import tasks
 from .web import web
 
 

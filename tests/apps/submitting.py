@@ -4,6 +4,7 @@ from gevent import monkey
 
 monkey.patch_all()
 
+import contextlib  # noqa: E402
 import json  # noqa: E402
 import os  # noqa: E402
 import sys  # noqa: E402
@@ -40,6 +41,22 @@ def usage():
     return process.num_fds(), process.num_threads()
 
 
+@contextlib.contextmanager
+def all_writers_busy():
+    release = native.allocate_lock()
+
+    def hold(store):
+        store.get(1)
+        with release:
+            pass
+
+    with release:
+        holders = [gevent.spawn(tasks._access.run, "write", hold) for _ in range(8)]
+        gevent.sleep(0)
+        yield
+    gevent.joinall(holders, raise_error=True)
+
+
 def first_use():
     """From greenlets and the application's threads at once. Ours may import nothing."""
     imported = []
@@ -66,8 +83,9 @@ def bursts():
             gevent.sleep(0.01)
     before, most = usage(), []
     for _ in range(2):
+        with all_writers_busy():
+            most.append(usage()[1] - before[1])
         at_once(12)
-        most.append(usage()[1] - before[1])
         with gevent.Timeout(30, AssertionError(f"{before} before the burst")):
             while any(now > then for now, then in zip(usage(), before, strict=True)):
                 note.submit("light")
@@ -77,26 +95,33 @@ def bursts():
 
 def giving_up():
     """A submit that has not been sent when its caller gives up is never sent."""
-    release = native.allocate_lock()
-    release.acquire()
     note.submit("first")
-
-    def hold(_):
-        with release:
-            pass
-
-    holders = [gevent.spawn(tasks._access.run, "write", hold) for _ in range(8)]
-    gevent.sleep(0)
-    gevent.with_timeout(0.01, note.submit, "interrupted", timeout_value=None)
-    _access._LONGEST_WAIT_FOR_THREAD = 0.01
-    refused = gevent.spawn(note.submit, "refused")
-    refused.join()
-    _access._LONGEST_WAIT_FOR_THREAD = 30
-    assert tasks.get(1)
-    release.release()
-    gevent.joinall(holders, raise_error=True)
+    with all_writers_busy():
+        gevent.with_timeout(0.01, note.submit, "interrupted", timeout_value=None)
+        _access._LONGEST_WAIT_FOR_THREAD = 0.01
+        refused = gevent.spawn(note.submit, "refused")
+        refused.join()
+        _access._LONGEST_WAIT_FOR_THREAD = 30
+        assert tasks.get(1)
     note.submit("last")
     return {"error": str(refused.exception), "stored": [t.params["token"] for t in tasks.search()]}
+
+
+def waiting():
+    """This greenlet ends the job only when it has run during another's pause."""
+    job_id, sleep, pausing = note.submit("awaited"), tasks._access.sleep, []
+
+    def pause(seconds):
+        pausing.append(seconds)
+        sleep(seconds)
+        pausing.pop()
+
+    tasks._access.sleep = pause
+    waiters = [gevent.spawn(tasks.wait, job_id, 30) for _ in range(50)]
+    while not (pausing or waiters[0].dead):
+        gevent.sleep(0.001)
+    tasks.cancel(job_id)
+    return [each.get().status for each in waiters]
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke._cli import main
-from gsyncinvoke._cli.tasks.times import parse_age, read_run_at
+from gsyncinvoke._cli.tasks.arguments import parse_age, read_run_at
 from gsyncinvoke.tasks._admin import match_name
 
 pytestmark = pytest.mark.quick

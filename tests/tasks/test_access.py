@@ -51,8 +51,9 @@ def test_first_submits_are_all_answered_and_a_burst_is_given_back(sandbox, datab
     assert is_patched or not bursts["hubs"]
 
 
-def test_a_submit_that_waits_for_a_connection_can_be_given_up(sandbox):
-    (found,) = in_a_web_worker(sandbox, "sqlite:///tasks.db", "giving_up")
+def test_a_submit_can_be_given_up_and_a_wait_lets_other_greenlets_run(sandbox):
+    found, statuses = in_a_web_worker(sandbox, "sqlite:///tasks.db", "giving_up", "waiting")
+    assert statuses == ["cancelled"] * 50
     assert "Nothing was sent" in found["error"]
     assert found["stored"] == ["last", "first"]
 

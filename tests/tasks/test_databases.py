@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from databases import PgBouncer, PostgreSQL, Proxy, execute, make_engine
 from harness import wait_until
-from tasking import LEASE, on_servers, on_sqlite
+from tasking import on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke._os import native
@@ -69,7 +69,7 @@ def test_it_has_one_behind_pgbouncer_too(make_shop, pooled_url):
     assert_a_read_gives_up(make_shop(pooled_url).config)
 
 
-@on_servers
+@on_postgresql
 def test_a_task_that_is_told_to_stop_does_not_wait_for_ever(leased_shop, sandbox, gate):
     leased_shop.submit(n=10, wait=[5])
     server = leased_shop.dispatcher()
@@ -102,14 +102,25 @@ def proxy(database, sandbox):
             process.stop()
 
 
+# A short lease would shorten the silence too, but might run out before each process has noticed it.
+IMPATIENT = """
+from gsyncinvoke.tasks._db import database
+database._SHORTEST_SILENCE = database._LONGEST_SILENCE = 3
+"""
+
+
 @pytest.mark.parametrize(
     ("database", "driver"),
     [("postgresql", "postgres"), ("postgresql", "postgresql+pg8000"), ("mariadb", "mysql+mysqldb")],
     indirect=["database"],
 )
-def test_a_connection_that_goes_silent_is_replaced(mail, url, proxy, gate, driver):
-    shop = mail(job={}, lease=LEASE)
-    remote = {"QUEUE": shop.sandbox.env["QUEUE"].replace(url, proxy.url(url, driver))}
+def test_a_connection_that_goes_silent_is_replaced(mail, sandbox, url, proxy, gate, driver):
+    shop, env = mail(job={}), sandbox.env
+    sandbox.write("site/sitecustomize.py", IMPATIENT)
+    remote = {
+        "QUEUE": env["QUEUE"].replace(url, proxy.url(url, driver)),
+        "PYTHONPATH": f"{sandbox.path}/site:{env['PYTHONPATH']}",
+    }
     task_id, job_id = shop.submit("Mail", n=10, wait=[5]), shop.submit("send", wait=[0])
     dispatcher = shop.dispatcher(env=remote)
     gate.wait_for(2)

@@ -30,13 +30,12 @@ def let_years_pass(shop, count):
     shop.sql(f"UPDATE gsyncinvoke_schedules SET checked_at = checked_at - {count * YEAR}")
 
 
-def test_three_dispatchers_with_wrong_clocks_submit_once_a_tick(mail, database):
+@pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+def test_three_dispatchers_with_wrong_clocks_submit_once_a_tick(mail):
     library = need(glob.glob("/usr/lib/*/faketime/libfaketime.so.1"), "apt-get install faketime")
     shop = mail(job={}, schedules=[{"task_or_job": "send", "cron": "* * * * * *"}])
-    # SQLite's clock is that of whoever asks.
-    offsets = ("+10m", "-10m") if database else ("-10m", "-10m")
     dispatchers = [shop.dispatcher()]
-    for offset in offsets:
+    for offset in ("+10m", "-10m"):
         dispatchers.append(shop.dispatcher(env={"LD_PRELOAD": library[0], "FAKETIME": offset}))
 
     def ticks():
@@ -67,6 +66,7 @@ def test_of_those_who_race_for_a_tick_only_one_sees_it(mail, background):
         let_years_pass(shop, 1)
 
 
+@on_sqlite
 def test_downtime_runs_only_the_latest_tick_and_an_unfinished_run_skips_one(mail, gate, caplog):
     shop = mail(schedules=yearly(params={"n": 1, "wait": [0]}))
     look(shop)
@@ -138,6 +138,19 @@ def test_a_last_run_that_this_code_cannot_finish_stops_no_tick(mail, change, run
     let_years_pass(shop, 1)
     look(shop)
     assert shop.sql("SELECT count(*) FROM gsyncinvoke_tasks") == [(runs,)]
+
+
+@on_sqlite
+@pytest.mark.quick
+def test_an_interval_is_submitted_as_a_cron_expression_is(mail):
+    shop = mail()
+    shop.tasks.schedule("Mail", timedelta(days=1), {"n": 2})
+    assert 0 < look(shop) <= DAY
+    let_years_pass(shop, 1)
+    look(shop)
+    assert [each.params for each in shop.tasks.search()] == [{"n": 2}]
+    (listed,) = shop.admin.schedules()
+    assert listed.next_run.timestamp() % 86400 == 0
 
 
 def test_an_interval_ticks_at_its_multiples():

@@ -6,26 +6,32 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
+from rich.progress import BarColumn, Progress, TextColumn
 
 from ..._core import discovery
 from ..._core.context import RUNTIME_VARIABLE
 from ..._core.errors import ConfigError, Error
 from ..._core.text import printable, printable_lines
+from ..._core.throughput import Throughput
 from ..._launcher.serving import serve
 from ..._os.log import LogFile, LogTarget, log
-from .progress import Show, show_progress
+from ..output import duration, make_console
 from .queues import Application
 
 if TYPE_CHECKING:
     from ...tasks import TaskInfo
     from ...tasks._stats import TaskReport
 
+# Status, total, succeeded, failed, and what the task waits for.
+Show = Callable[[str, int, int, int, str | None], None]
+
 _WATCH_INTERVAL = 0.2
+_LINE_INTERVAL = 1.0
 _DRAINING = "Letting the running items finish. Ctrl-C stops them."
 
 task_id = click.argument("task_id", metavar="ID", type=int)
@@ -170,3 +176,60 @@ def _fail_unless_done(info: "TaskInfo") -> None:
         raise click.ClickException(
             f"Task {info.id} is not done, but {info.status.value}{memo or '.'}"
         )
+
+
+class _ProgressText:
+    """Describes progress, with the rate of the last few seconds and the time left."""
+
+    def __init__(self) -> None:
+        self._throughput = Throughput()
+
+    def describe(
+        self, status: str, total: int, success: int, fail: int, waits_for: str | None
+    ) -> str:
+        ended = success + fail
+        text = f"{status}  {ended}/{total}  {success} succeeded  {fail} failed"
+        if waits_for:
+            return f"{text}  waiting for {printable(waits_for)}"
+        if not total:
+            return f"{status}  listing its items" if status == "running" else text
+        if (rate := self._throughput.measure(ended)) is None:
+            return text
+        text += f"  {rate:,.{0 if rate >= 10 else 2}f}/s"
+        if status != "running" or ended == total:
+            return text
+        return f"{text}  {duration(max(1.0, (total - ended) / rate))} left"
+
+
+@contextlib.contextmanager
+def show_progress(title: str) -> Iterator[Show]:
+    """A bar on a terminal, and plain lines anywhere else."""
+    console, progress_text = make_console(), _ProgressText()
+    if not console.is_terminal:
+        last: tuple[float, object, int] = (0.0, None, 0)
+
+        def line(status: str, total: int, success: int, fail: int, waits_for: str | None) -> None:
+            nonlocal last
+            text = progress_text.describe(status, total, success, fail, waits_for)
+            has_moved = success + fail != last[2] and time.monotonic() - last[0] >= _LINE_INTERVAL
+            if (status, waits_for) != last[1] or has_moved:
+                last = (time.monotonic(), (status, waits_for), success + fail)
+                console.print(f"{title}  {text}")
+
+        yield line
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(None),
+        TextColumn("{task.fields[text]}", markup=False),
+    )
+    with Progress(*columns, console=console, auto_refresh=False) as progress:
+        bar = progress.add_task(title, total=None, text="")
+
+        def draw(status: str, total: int, success: int, fail: int, waits_for: str | None) -> None:
+            text = progress_text.describe(status, total, success, fail, waits_for)
+            progress.update(
+                bar, total=total or None, completed=success + fail, text=text, refresh=True
+            )
+
+        yield draw
