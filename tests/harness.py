@@ -26,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 APPS = Path(__file__).parent / "apps"
 EXAMPLE = ROOT / "examples/flask_app"
 PATIENCE = float(os.environ.get("PATIENCE", 60))
-LOAD_PAUSE = 0.005
+LOAD_PAUSE = 0.01
 CLI = (sys.executable, "-m", "gsyncinvoke")
 
 

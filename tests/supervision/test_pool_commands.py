@@ -143,17 +143,23 @@ def test_scale_says_at_once_that_it_was_overtaken(sandbox, gate, number, words):
     assert words in scale.output
 
 
+def dispatcher_states(sandbox):
+    return [each.state for server in sandbox.servers() for each in server.dispatchers]
+
+
 def test_status_shows_a_dispatcher_that_has_no_pool(sandbox, make_shop):
     process = make_shop().dispatcher()
-    wait_until(lambda: status(sandbox).returncode == 0)
+    wait_until(lambda: dispatcher_states(sandbox) == ["running"])
+    assert status(sandbox).returncode == 0
     (dispatcher,) = sandbox.processes("gsyncinvoke: dispatcher")
     assert f"server {process.pid}, pid {dispatcher.pid}   running" in status(sandbox).stdout
     (shown,) = json.loads(status(sandbox, "--json").stdout)["dispatchers"]
     assert (shown["server_pid"], shown["pid"]) == (process.pid, dispatcher.pid)
     freeze(dispatcher.pid)
     try:
-        wait_until(lambda: "frozen" in status(sandbox).stdout)
-        assert status(sandbox).returncode == 1
+        wait_until(lambda: dispatcher_states(sandbox) == ["frozen"])
+        result = status(sandbox)
+        assert (result.returncode, "frozen" in result.stdout) == (1, True)
     finally:
         dispatcher.resume()
 
