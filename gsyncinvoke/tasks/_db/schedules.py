@@ -1,5 +1,6 @@
 """Submitting a schedule's task once for each tick, however many dispatchers try."""
 
+import json
 import math
 from collections.abc import Callable
 from functools import partial
@@ -78,6 +79,8 @@ def advance(connection: sa.Connection, name: str, schedule: Schedule, *, is_firs
     if row.checked_at > row.now + _LONGEST_STEP_BACK:
         _update(connection, name, checked_at=row.now, last_run_at=None)
         row = _lock(connection, name, schedule)
+    if is_first:
+        _update(connection, name, submission=json.dumps(schedule.row))
     if is_first and (row.cron, row.tz) != (schedule.cron, schedule.tz):
         checked_at = counts_from(row.checked_at, row.now)
         _update(connection, name, cron=schedule.cron, tz=schedule.tz, checked_at=checked_at)
@@ -87,7 +90,10 @@ def advance(connection: sa.Connection, name: str, schedule: Schedule, *, is_firs
     _update(connection, name, checked_at=row.now)
     task_id, is_new = _submit(connection, row, schedule.row)
     next_at = schedule.next_after(row.now)
-    return Tick(next_at, task_id, None, due_at) if is_new else Tick(next_at, None, task_id, due_at)
+    if is_new:
+        return Tick(next_at, task_id, None, due_at)
+    _update(connection, name, skipped=row.skipped + 1, skipped_at=row.now)
+    return Tick(next_at, None, task_id, due_at)
 
 
 def run_now(
@@ -96,12 +102,13 @@ def run_now(
     """In a transaction. Returns a new task's id and True, or the last run's id and False.
 
     Nothing is submitted while the last run is unfinished, or if that run is not the one that the
-    caller has `seen` (0 for none). So a request is safe to repeat.
+    caller has `seen` (0 for none). So a request is safe to repeat. It submits what the newest
+    dispatcher would, because the caller's code may be from before a deploy.
     """
     row = _lock(connection, name, schedule)
     if seen is not None and row.last_task_id not in (None, seen):
         return row.last_task_id, False
-    return _submit(connection, row, schedule.row)
+    return _submit(connection, row, json.loads(row.submission) if row.submission else schedule.row)
 
 
 def _submit(connection: sa.Connection, row: Any, new: dict[str, Any]) -> tuple[int, bool]:
@@ -118,7 +125,7 @@ def _submit(connection: sa.Connection, row: Any, new: dict[str, Any]) -> tuple[i
     if row.last_task_id is not None and connection.scalar(last):
         return row.last_task_id, False
     task_id = rows.submit(connection, new)
-    _update(connection, row.name, last_run_at=row.now, last_task_id=task_id)
+    _update(connection, row.name, last_run_at=row.now, last_task_id=task_id, skipped=0)
     return task_id, True
 
 
