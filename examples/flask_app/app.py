@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import lru_cache
 
 from drivers import Reports, SendCoupon, reports, sync, tasks
-from flask import Flask, Response, abort, render_template, request, url_for
+from flask import Flask, Response, abort, render_template, request, send_file, url_for
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from werkzeug.exceptions import HTTPException
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
@@ -34,6 +34,7 @@ def from_this_machine(environ):
 
 
 app = Flask(__name__)
+app.config["MAX_CONTENT_LENGTH"] = 200 * 2**20
 ops = dashboard(sync, reports, tasks, authorize=from_this_machine)
 app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/ops": ops})
 registry = CollectorRegistry()
@@ -71,6 +72,16 @@ def show_user(user_id):
 def export_users():
     """Every user, streamed from a worker."""
     return Response(map(as_csv, sync.invoke(60).export()), mimetype="text/csv")
+
+
+@app.post("/compress")
+def compress():
+    """Takes an upload named `file`, and answers with it as a .gz download."""
+    if not (upload := request.files.get("file")):
+        abort(400, "Choose a file, or send one: curl -F file=@NAME.")
+    name = "".join(filter(str.isprintable, upload.filename))
+    packed = reports.invoke(60).compress(upload)
+    return send_file(packed, "application/gzip", as_attachment=True, download_name=f"{name}.gz")
 
 
 @app.get("/slow")

@@ -1,9 +1,13 @@
 """Everything that blocks. It runs in gsyncinvoke's workers, never in gunicorn's."""
 
+import gzip
 import hashlib
+import shutil
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator
+from typing import IO
 
 import database
 import provider
@@ -45,6 +49,14 @@ class Reports(Driver):
 
     def hash_password(self, password: str) -> str:
         return hashlib.pbkdf2_hmac("sha256", password.encode(), b"demo", 4_000_000).hex()
+
+    def compress(self, upload: IO[bytes]) -> IO[bytes]:
+        """Files travel both ways, at any size. The result is deleted when the view closes it."""
+        result = tempfile.TemporaryFile()  # noqa: SIM115
+        with gzip.GzipFile(fileobj=result, mode="wb", filename="") as packed:
+            shutil.copyfileobj(upload, packed)
+        result.seek(0)
+        return result
 
 
 sync = SyncInvoker(Users, workers=2)

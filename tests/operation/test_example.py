@@ -1,11 +1,13 @@
 import contextlib
+import gzip
 import os
 import shutil
 import signal
 import sqlite3
 
 import pytest
-from harness import EXAMPLE, Site, free_port, freeze, wait_until
+import requests
+from harness import EXAMPLE, PATIENCE, Site, free_port, freeze, wait_until
 from pages import attention
 from tools import BRIEF
 
@@ -69,6 +71,14 @@ def test_its_routes(server, sandbox, background):
     assert b"GET /users/&lt;int:user_id&gt;" in server.get("/").body
     assert b'gsyncinvoke_up{pool="Reports"} 1.0' in server.get("/metrics").body
     assert b'gsyncinvoke_tasks{status="pending"} 0.0' in server.get("/metrics").body
+    with requests.Session() as session:
+        session.trust_env = False
+        # Werkzeug keeps a small upload in memory, and a large one on disk.
+        for content in (b"", b"hello", os.urandom(3_600_000)):
+            url, files = f"http://127.0.0.1:{server.port}/compress", {"file": ("я.jpg", content)}
+            response = session.post(url, files=files, timeout=PATIENCE)
+            assert gzip.decompress(response.content) == content
+            assert response.headers["Content-Disposition"].endswith("%D1%8F.jpg.gz")
     assert server.get("/slow", seconds=60, timeout=BRIEF).status == 504
     assert server.get("/campaigns/9").status == 404
     sandbox.wait_for_workers("idle", 5)

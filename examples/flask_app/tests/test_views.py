@@ -1,10 +1,13 @@
 import contextlib
+import gzip
+import io
 from unittest import mock
 
 import database
-from drivers import SendCoupon, Users, tasks
+from drivers import SendCoupon, Users, reports, tasks
 
 import gsyncinvoke
+from gsyncinvoke.testing import inline
 
 
 def test_a_user_is_shown(client, users):
@@ -23,6 +26,13 @@ def test_a_timeout_is_504_with_a_mock(client, users):
 def test_a_timeout_is_504_with_real_workers(client):
     with gsyncinvoke.serving("drivers", run_tasks=False):
         assert client.get("/slow?seconds=30&timeout=2").status_code == 504
+
+
+def test_an_upload_comes_back_compressed(client):
+    form = {"file": (io.BytesIO(b"hello"), "a.txt")}
+    with inline(reports), client.post("/compress", data=form) as response:
+        assert gzip.decompress(response.data) == b"hello"
+    assert client.post("/compress").status_code == 400
 
 
 def test_a_campaign_is_submitted(client):
