@@ -1,16 +1,15 @@
-"""Pages, metrics, commands and prune, with a million finished jobs and a million failed items."""
+"""The dashboard's pages and the metrics, with a million jobs that are pending or finished.
 
-import contextlib
+$ROWS and $KINDS choose another number, and only some of "pending", "done" and "failed".
+"""
+
 import os
 import statistics
-import threading
 import timeit
-from datetime import timedelta
-from itertools import accumulate
 from time import monotonic
 
 import sqlalchemy as sa
-from task_servers import chosen_databases, database_server, imported
+from task_servers import chosen_databases, database_server, from_tests, imported
 from werkzeug.test import Client
 
 from gsyncinvoke.metrics import TaskCollector
@@ -18,124 +17,111 @@ from gsyncinvoke.tasks._db import schema
 from gsyncinvoke.web import dashboard
 
 ROWS = int(os.environ.get("ROWS", 1_000_000))
-# To keep the run short, the export and the prune take only this many of the rows.
-SOME = ROWS // 10
+KINDS = os.environ.get("KINDS", "pending done failed").split()
+FAILED_ITEMS = 100_000
 PAGES = (
     "/",
     "/tasks",
     "/tasks?before=100",
+    "/tasks?status=pending",
     "/tasks?status=failed",
+    "/tasks?status=done,+with+failures",
     "/tasks?name=Slow",
-    "/tasks?owner=shop-1&status=failed",
     "/tasks?name=do&status=done",
-    "/tasks?name=Slow&owner=shop-1",
-    "/tasks?name=do&owner=shop-1&status=failed",
-    "/tasks?name=Slow&owner=shop-1&status=done",
+    "/tasks?queue=slow",
+    "/tasks?queue=default",
+    "/tasks?owner=Shop-1",
+    "/tasks?owner=nobody",
+    "/tasks?owner=shop-1&status=failed",
     "/tasks?owner=shop-1&status=done&before=500",
+    "/tasks?owner=shop-1&queue=slow",
+    "/tasks?name=Slow&owner=shop-1",
+    "/tasks?name=do&owner=shop-1&status=pending",
+    "/tasks?key=job-77",
+    "/tasks?group=1",
+    "/tasks/cancel-all?name=do",
+    "/tasks/cancel-all?owner=shop-1",
+    "/tasks/retry-all",
+    "/tasks/retry-all?group=1",
+    "/tasks/retry-all?owner=shop-1",
     "/tasks/1",
-    f"/tasks/1?after={ROWS - 100}",
+    f"/tasks/1?after={FAILED_ITEMS - 100}",
+    "/tasks/1/items/5",
+    "/tasks/500",
+    "/failures",
     "/schedules",
     "/dispatchers",
 )
 
 
-def _fill(url, rows):
-    """Task 1 has all the failed items. The others are done jobs of five owners, some old."""
-    tasks, engine = schema.tasks, sa.create_engine(url, poolclass=sa.NullPool)
-    small = sa.Table("numbers", sa.MetaData(), sa.Column("n", sa.Integer))
-    high, low = small.alias(), small.alias()
-    number = high.c.n * 1000 + low.c.n
-    numbers = sa.select().select_from(high.join(low, sa.true())).where(number < rows)
+def fill(url, kind, rows):
+    """Task 1 has failed items, and job 2 is in another queue. The other jobs have five owners."""
+    filling = from_tests("filling")
+    number, text, tasks = filling.NUMBER, filling.text, schema.tasks
+    failed = {**filling.DONE, "status": "failed", "success": 0, "fail": 1}
+    values = {"pending": filling.READY, "done": filling.DONE, "failed": failed}[kind]
+    batch = {**filling.DONE, "is_job": 0, "success": 0, "total": FAILED_ITEMS, "fail": FAILED_ITEMS}
+    filling.add_jobs(url, 1, name="Slow", **batch)
+    filling.add_jobs(url, 1, name="sleep", queue="slow", **values)
+    labels = {"owner": text("shop-", number % 5), "task_key": text("job-", number)}
+    filling.add_jobs(url, rows, name="do", **labels, **values)
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
 
-    def insert(table, **values):
-        columns = [v if isinstance(v, sa.ColumnElement) else sa.literal(v) for v in values.values()]
-        connection.execute(table.insert().from_select(list(values), numbers.add_columns(*columns)))
+        def add_failures(key, name, count, **place):
+            texts = dict.fromkeys(("kind", "place", "stack", "sample"), '"KeyError"')
+            new = {"id": key, "group_id": key, "name": name, "in_doubt": False, "failures": count}
+            connection.execute(schema.tracebacks.insert().values(**new, **texts))
+            error = {"error": '"no"', "traceback_id": key, "in_doubt": False}
+            filling.add_rows(connection, schema.failures, count, item="0", **place, **error)
 
-    finished = {"status": "done", "params": "{}", "tallied": 1, "listed": 1}
-    finished["ended_at"] = schema.Now()
-    with engine.begin() as connection:
-        small.create(connection)
-        connection.execute(small.insert(), [{"n": n} for n in range(1000)])
-        connection.execute(tasks.insert().values(name="Slow", total=rows, fail=rows, **finished))
-        owner = sa.case(*((number % 5 == n, f"shop-{n}") for n in range(5)))
-        finished["ended_at"] = sa.case((number < SOME, 1000), else_=schema.Now())
-        insert(tasks, name="do", owner=owner, is_job=1, total=1, success=1, **finished)
-        item = sa.cast(number, sa.String)
-        insert(schema.failures, task_id=1, number=number, item=item, error='"no"', in_doubt=False)
-        groups = tasks.c.name, tasks.c.status
-        sums = sa.func.count(), sa.func.sum(tasks.c.success), sa.func.sum(tasks.c.fail)
-        query = sa.select(*groups, *sums).group_by(*groups)
-        connection.execute(schema.totals.insert().from_select(schema.totals.c.keys(), query))
-        # A server does this by itself, soon after such a change.
-        if engine.name == "postgresql":
-            connection.exec_driver_sql("ANALYZE")
-        elif engine.name != "sqlite":
-            connection.exec_driver_sql(f"ANALYZE TABLE {tasks.name}, {schema.failures.name}")
+        add_failures(2, "Slow", FAILED_ITEMS, task_id=1, number=number)
+        if kind == "failed":
+            first = connection.scalar(sa.select(sa.func.min(tasks.c.id)).where(tasks.c.id > 2))
+            add_failures(1, "do", rows, task_id=number + first, number=0)
+    filling.analyze(url)
 
 
 def _ms(operation):
     return statistics.median(timeit.repeat(operation, number=1, repeat=5)) * 1000
 
 
-def _measure_reads(results, database, tasks, rows):
-    client = Client(dashboard(tasks, authorize=lambda _: "write"))
-
+def time_pages(client):
     def get(path):
         response = client.get(path)
         assert response.status_code == 200, response.text
 
-    name = f"{rows:,} jobs"
-    times = {path: _ms(lambda path=path: get(path)) for path in PAGES}
+    return {path: _ms(lambda path=path: get(path)) for path in PAGES}
+
+
+def _measure_reads(results, database, tasks, name):
+    client = Client(dashboard(tasks, authorize=lambda _: "write"))
+    times = time_pages(client)
     slowest = max(times, key=times.get)
     print(f"{database}, {name}: the slowest page is {slowest}", flush=True)
     results.add(f"The slowest page on {database}, ms", name, times[slowest])
     results.add(f"The median page on {database}, ms", name, statistics.median(times.values()))
     collector = TaskCollector(tasks)
     results.add(f"TaskCollector on {database}, ms", name, _ms(lambda: list(collector.collect())))
-
-    def commands():
-        tasks.cancel(task_id := tasks.submit("do", {"item": 1}))
-        tasks.get(task_id)
-        tasks.search(status=["pending", "done"])
-        tasks.search(name="do", status="done")
-
-    results.add(f"Submit, cancel, get and two searches on {database}, ms", name, _ms(commands))
     return client
 
 
 def _measure_export(results, database, client):
     began = monotonic()
-    counts = accumulate(
-        chunk.count(b"\n") for chunk in client.get("/tasks/1/failures.csv").response
-    )
-    rows = next(count for count in counts if count > SOME)
+    chunks = client.get("/tasks/1/failures.csv").response
+    rows = sum(chunk.count(b"\n") for chunk in chunks)
+    assert rows == FAILED_ITEMS + 1
     results.add("The CSV of failed items, rows/s", database, rows / (monotonic() - began))
-
-
-def _measure_prune(results, database, tasks):
-    waits, stop = [], threading.Event()
-
-    def submit():
-        while not stop.wait(0.05):
-            waits.append(timeit.timeit(lambda: tasks.submit("do", {"item": 1}), number=1))
-
-    (writer := threading.Thread(target=submit)).start()
-    began = monotonic()
-    with contextlib.ExitStack() as stack:
-        stack.callback(writer.join)
-        stack.callback(stop.set)
-        assert tasks.prune(timedelta(days=1)) == SOME
-    results.add("prune, jobs/s", database, SOME / (monotonic() - began))
-    results.add("The slowest submit during prune, ms", database, max(waits) * 1000)
 
 
 def large_queue(results):
     for database in chosen_databases():
-        with database_server(database, durable=False) as server:
-            for rows in (1000, ROWS):
-                with imported("job_batch", url=(url := server.new_database())) as queue:
-                    queue.tasks.stats()
-                    _fill(url, rows)
-                    client = _measure_reads(results, database, queue.tasks, rows)
-            _measure_export(results, database, client)
-            _measure_prune(results, database, queue.tasks)
+        for kind, rows in (("done", 1000), *((kind, ROWS) for kind in KINDS)):
+            with (
+                database_server(database, durable=False) as server,
+                imported("job_batch", url=(url := server.new_database())) as queue,
+            ):
+                queue.tasks.stats()
+                fill(url, kind, rows)
+                client = _measure_reads(results, database, queue.tasks, f"{rows:,} {kind} jobs")
+                if rows == 1000:
+                    _measure_export(results, database, client)
