@@ -155,10 +155,11 @@ class TaskCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         from .tasks._admin import OUTAGES
+        from .tasks._db import reports
 
         up, tasks, items, oldest, dispatchers = families = _make_task_families()
         try:
-            stats, outcomes = self._admin.with_timeout(self._admin.totals)
+            stats, outcomes = self._admin.with_timeout(lambda: self._admin.read(reports.totals))
         except OUTAGES:
             # An error here would take every other collector's metrics with it.
             up.add_metric([], 0)

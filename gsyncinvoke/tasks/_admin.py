@@ -13,12 +13,13 @@ import sqlalchemy as sa
 
 from .._core.errors import ConfigError
 from .._os import native
+from ._access import Access
+from ._config import QueueConfig
 from ._db import migration, reports, schedules
 from ._db.database import Database
 from ._model import Filter
 from ._outcome import Outcome, capture, unwrap
 from ._queue import TaskQueue
-from ._stats import DispatcherInfo, FailureRow, ScheduleInfo, TaskReport, TaskRow, TaskStats
 from ._values import check_id
 
 T = TypeVar("T")
@@ -36,9 +37,16 @@ class Admin:
 
     def __init__(self, queue: TaskQueue) -> None:
         self.queue = queue
-        self.config = queue._config
-        self._access = queue._access
         self._free_threads = threading.Semaphore(_TIMED_THREADS)
+
+    @property
+    def _access(self) -> Access:
+        """`inline` replaces it for the time of a test."""
+        return self.queue._access
+
+    @property
+    def config(self) -> QueueConfig:
+        return self._access.config()
 
     @property
     def names(self) -> list[str]:
@@ -49,8 +57,7 @@ class Admin:
         return match_name(typed, self.names)
 
     def now(self) -> datetime:
-        """By the database's clock, which is the one that dispatchers and `prune` use."""
-        return self._read(reports.now)
+        return self.read(reports.now)
 
     def moment_after(self, delay: timedelta) -> datetime:
         try:
@@ -71,29 +78,11 @@ class Admin:
             self.queue.search(limit=0)
         self._access.close()
 
-    def totals(self) -> tuple[TaskStats, dict[str, int]]:
-        return self._read(reports.totals)
+    def report(self, task_id: int) -> reports.TaskReport:
+        return self.read(reports.report, check_id(task_id))
 
-    def find(
-        self, limit: int, before: int | None = None, after: int | None = None, **wanted: str | None
-    ) -> list[TaskRow]:
-        status = wanted.get("status")
-        only = Filter(wanted.get("name"), wanted.get("owner"), None if status is None else [status])
-        return self._read(reports.find, only, limit, before, after)
-
-    def report(self, task_id: int) -> TaskReport:
-        return self._read(reports.report, check_id(task_id))
-
-    def failures(
-        self, task_id: int, after: int, limit: int, longest: int | None = None
-    ) -> list[FailureRow]:
-        return self._read(reports.failures, check_id(task_id), after, limit, longest)
-
-    def dispatchers(self) -> list[DispatcherInfo]:
-        return self._read(reports.dispatchers)
-
-    def schedules(self) -> list[ScheduleInfo]:
-        return self._read(reports.schedules, self.config.schedules)
+    def schedules(self) -> list[reports.ScheduleInfo]:
+        return self.read(reports.schedules, self.config.schedules)
 
     def migration_sql(self) -> list[str]:
         """The statements that would bring the tables up to date. None of them is run."""
@@ -105,16 +94,23 @@ class Admin:
         self._access.run("write", lambda store: store.database.run(lambda _: None))
         return bool(statements)
 
-    def run_schedule(self, name: str) -> tuple[int, bool]:
-        """Returns a new task's id and True, or the id of an unfinished run and False."""
+    def run_schedule(self, name: str, seen: int | None = None) -> tuple[int, bool]:
+        """Returns a new task's id and True, or the last run's id and False."""
         if (schedule := self.config.schedules.get(name)) is None:
             raise ConfigError(f"There is no schedule named {name!r}.")
         return self._access.run(
-            "write", lambda s: s.database.write(lambda c: schedules.run_now(c, name, schedule))
+            "write",
+            lambda s: s.database.write(lambda c: schedules.run_now(c, name, schedule, seen)),
         )
 
+    def retry(self, task_id: int, in_doubt: bool, only: Filter) -> int:
+        return self._access.run("write", lambda s: s.retry(check_id(task_id), in_doubt, only))
+
+    def change_all(self, verb: str, wanted: Filter, in_doubt: bool) -> int:
+        return self._access.run("write", lambda store: store.change_all(verb, wanted, in_doubt))
+
     def count_old(self, age: timedelta) -> int:
-        return self._read(reports.count_old, age.total_seconds())
+        return self.read(reports.count_old, age.total_seconds())
 
     def with_timeout(self, read: Callable[[], T]) -> T:
         """Raises TimeoutError if the database is silent. The query then goes on, unseen."""
@@ -138,20 +134,21 @@ class Admin:
         thread.join(give_up - time.monotonic())
         return unwrap(outcomes[0] if outcomes else late)
 
-    def _read(
+    def read(
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Calls `work` with a connection, perhaps in another thread."""
         return self._access.run(
             "read", lambda store: store.database.run(lambda c: work(c, *args, **kwargs))
         )
 
 
+def simplify(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
 def match_name(typed: str, names: Collection[str]) -> str:
     """The name that `typed` means, whatever its letter case. `typed` itself if there is none."""
-
-    def simplify(name: str) -> str:
-        return re.sub(r"[\s_-]", "", name).casefold()
-
     matches = [name for name in names if simplify(name) == simplify(typed)]
     if typed in names or not matches:
         return typed

@@ -38,17 +38,22 @@ _ROUTES = (
     ("GET", "/blocking", "blocking"),
     ("GET", "/tasks", "tasks"),
     ("GET", "/tasks/<int:task_id>", "task"),
-    ("GET", "/tasks/<int:task_id>/failures.csv", "export"),
+    ("GET", "/tasks/<any(retry, cancel):verb>-all", "confirm_all"),
+    ("POST", "/tasks/<any(retry, cancel):verb>-all", "change_all"),
+    ("GET", "/tasks/<int:task_id>/items/<int(max=9999999999999):number>", "item"),
+    ("GET", "/tasks/<int:task_id>/<any(failures, retries, unserved):kind>.csv", "export"),
     ("GET", "/tasks/<int:task_id>/<any(cancel, 'retry-in-doubt'):verb>", "confirm"),
     (
         "POST",
         "/tasks/<int:task_id>/<any(pause, resume, cancel, retry, 'retry-in-doubt'):verb>",
         "change",
     ),
+    ("GET", "/failures", "failures"),
     ("GET", "/schedules", "schedules"),
     ("POST", "/schedules/run", "run_schedule"),
     ("GET", "/dispatchers", "dispatchers"),
 )
+_SECTIONS = ("overview", "pools", "blocking", "tasks", "failures", "schedules", "dispatchers")
 # With these settings the router never redirects, which would need to know the public host.
 _URLS = Map(
     [Rule(path, endpoint=name, methods=[method]) for method, path, name in _ROUTES],
@@ -93,22 +98,18 @@ class Dashboard:
             "static": self._static_file,
             **server_pages.views(),
         }
-        self._task_pages = None
+        self._task_summary: Callable[[], dict[str, Any]] = dict
         if queue is not None:
+            from ..tasks._admin import Admin
+            from ._search import SearchPages
             from ._tasks import TaskPages
 
-            self._task_pages = TaskPages(queue)
-            self._views.update(self._task_pages.views())
-        sections = (
-            "overview",
-            "pools",
-            "blocking",
-            "tasks",
-            "failures",
-            "schedules",
-            "dispatchers",
-        )
-        self._sections = [name for name in sections if name in self._views]
+            admin = Admin(queue)
+            self._task_summary = (search_pages := SearchPages(admin)).summary
+            for pages in (TaskPages(admin), search_pages):
+                names = (name for _, _, name in _ROUTES if hasattr(pages, name))
+                self._views.update({name: getattr(pages, name) for name in names})
+        self._sections = [name for name in _SECTIONS if name in self._views]
 
     def __call__(
         self, environ: "WSGIEnvironment", start_response: "StartResponse"
@@ -134,7 +135,7 @@ class Dashboard:
                 raise NotFound
             if name in ("confirm", "change"):
                 back = request.url("task", task_id=arguments["task_id"])
-            if http.method == "POST" or name == "confirm":
+            if http.method == "POST" or name.startswith("confirm"):
                 if not can_write:
                     raise Forbidden("You may look, but not change anything.")
                 if http.method == "POST":
@@ -156,6 +157,6 @@ class Dashboard:
         return Response(self._static[name], mimetype=_STATIC_TYPES[name])
 
     def _overview(self, request: PageRequest) -> Response:
-        tasks = self._task_pages.summary() if self._task_pages else {}
-        values = {"problem": None, "stats": None, **tasks, **self._server_pages.summary()}
+        values = {"problem": None, "stats": None, **self._task_summary()}
+        values.update(self._server_pages.summary())
         return request.page("overview", "overview", refresh=1, **values)

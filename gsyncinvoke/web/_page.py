@@ -25,6 +25,10 @@ _NOTICES = {
     "retry-in-doubt": "Retry started, with the items in doubt.",
     "submitted": "Submitted.",
     "unfinished": "Nothing was submitted: this run of the schedule has not finished.",
+    "repeated": "This run had just been submitted, so no second one was.",
+    "retry-all": "Retry started for {}.",
+    "cancel-all": "Cancelled {}. Running items finish first.",
+    "none-left": "None of them was left to change. They may have been changed a moment ago.",
 }
 
 
@@ -60,6 +64,16 @@ def _label_cells(rows: Markup, headings: list[str]) -> Markup:
     return Markup(re.sub("<td", lambda _: f"<td{next(labels)}", rows))
 
 
+def _count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _shortened(text: str, longest: int) -> str:
+    """Without its middle, because a traceback matters at both ends."""
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[:half]}\n…\n{text[-half:]}"
+
+
 _templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
@@ -74,7 +88,8 @@ _templates.filters.update(
     label_cells=_label_cells,
     utc=lambda moment: f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC",
     number="{:,}".format,
-    count_of=lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+    count_of=_count_of,
+    shortened=_shortened,
     per_second=lambda rate: f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s",
 )
 
@@ -96,7 +111,7 @@ class PageRequest:
         """From the address or the form."""
         if (text := self.http.values.get(name)) is None:
             return None
-        if not (text.isdecimal() and len(text) <= 18):
+        if not (text.isdecimal() and len(text) <= 19 and int(text) < 2**63):
             raise BadRequest(f"{name} must be a whole number.")
         return int(text)
 
@@ -111,6 +126,10 @@ class PageRequest:
     def redirect(self, view: str, /, **values: Any) -> Response:
         return redirect(self.url(view, **values), 303)
 
+    def _notice(self) -> str:
+        count = self.http.args.get("count", 0, int)
+        return _NOTICES.get(self.http.args.get("notice", ""), "").format(_count_of(count, "task"))
+
     def page(
         self, template: str, section: str | None = None, *, refresh: int | None, **values: Any
     ) -> Response:
@@ -122,7 +141,7 @@ class PageRequest:
             sections=self.sections,
             section=section,
             refresh=refresh,
-            notice=_NOTICES.get(self.http.args.get("notice", "")),
+            notice=self._notice(),
             can_write=self.can_write,
             csrf=token,
             **values,

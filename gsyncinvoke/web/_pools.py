@@ -1,9 +1,10 @@
 """The pages of pools and of blocking lines. Reading a server never waits."""
 
+import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from werkzeug import Response
@@ -15,6 +16,7 @@ from .._protocol.report import ActionTotals
 from ._page import PageRequest
 
 HOST = os.uname().nodename
+_RECENT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class PoolView:
     is_reloading: bool = False
     #: Workers from before a reload that are still in a call.
     old_workers: list[WorkerInfo] = field(default_factory=list)
+    is_refusing: bool = False
 
     def slots(self) -> list[tuple[int, WorkerInfo | None]]:
         """Each worker, and None for each that the pool should have and has not."""
@@ -72,6 +75,8 @@ class ServerPages:
     def __init__(self, read: Callable[[], list[ServerReading]], names: list[str] | None) -> None:
         self._read = read
         self._names = names
+        # For each pool: when it was last read, its refusals then, and when they were seen to rise.
+        self._refusals: dict[str, tuple[float, int, float]] = {}
 
     def views(self) -> dict[str, Callable[..., Response]]:
         pools = {} if self._names == [] else {"pools": self.pools}
@@ -82,7 +87,18 @@ class ServerPages:
         found = (pool.name for server in servers for pool in server.pools)
         names = dict.fromkeys(found if self._names is None else self._names)
         pools = [view for name in names for view in _views_of(name, servers) or [PoolView(name)]]
-        return {"host": HOST, "servers": servers, "pools": pools}
+        return {"host": HOST, "servers": servers, "pools": list(map(self._note_refusals, pools))}
+
+    def _note_refusals(self, pool: PoolView) -> PoolView:
+        """A pool only counts its refusals, so it takes two readings to know of a recent one."""
+        if pool.reading is None:
+            return pool
+        now, totals = time.monotonic(), pool.totals()
+        read_at, refused, rose_at = self._refusals.get(totals.key, (-math.inf, 0, -math.inf))
+        if totals.refused > refused:
+            rose_at = read_at
+        self._refusals[totals.key] = now, totals.refused, rose_at
+        return replace(pool, is_refusing=now - rose_at < _RECENT_SECONDS)
 
     def pools(self, request: PageRequest) -> Response:
         name, values = request.http.args.get("name"), self.summary()

@@ -1,205 +1,239 @@
-"""The pages of tasks, schedules and dispatchers."""
+"""The pages of one task, of schedules and of dispatchers."""
 
 import contextlib
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from datetime import datetime
 from functools import lru_cache, partial
-from time import monotonic
 from typing import Any, TypeVar
 
+from sqlalchemy import Connection
 from werkzeug import Response
-from werkzeug.exceptions import BadRequest, Conflict, NotFound, ServiceUnavailable
+from werkzeug.exceptions import Conflict, NotFound, ServiceUnavailable
 
 from .._core.errors import ConfigError
 from .._core.throughput import Throughput
-from ..tasks import TaskNotFound, TaskQueue, TaskStatus
+from ..tasks import TaskInfo, TaskNotFound, TaskStatus
 from ..tasks._admin import OUTAGES, Admin
+from ..tasks._db import queries, reports
+from ..tasks._db.dispatchers import live
 from ..tasks._db.errors import describe
+from ..tasks._db.reports import ItemKind, ItemRow, TaskReport
 from ..tasks._db.states import changes_open_to
-from ..tasks._stats import TaskReport, TaskStats
-from ..tasks._values import check_label, check_status, display_json
-from ._export import failures_as_csv
+from ..tasks._model import Filter
+from ..tasks._values import check_id, display_json, from_milliseconds
+from ._items import items_as_csv, preview
 from ._page import PageRequest
 
 T = TypeVar("T")
 
-_UNCERTAIN = "The change may or may not have been made. Check before you repeat it. "
+UNCERTAIN = "The change may or may not have been made. Check before you repeat it. "
 _PAGE = 25
-_RECENT = 8
-_SLOW_STATS = 0.2
-_LONGEST_CELL = 1000
+_LONGEST_CELL = 300
 _LONGEST_VALUE = 20_000
+# A character takes at most this many when it is stored.
+_LONGEST_ESCAPE = 12
+# The argument of the address that says where each list of items starts.
+_STARTS: dict[ItemKind, str] = {"failures": "after", "retries": "retries", "unserved": "unserved"}
+# The statuses in which a change has had its effect already.
+_REACHED = {"pause": ["paused"], "resume": ["pending", "running"], "cancel": ["cancelled"]}
+# The advice in the memo of a task that paused itself, which a cancel has made impossible.
+_RESUME_IT = re.compile(r" Resume it [^.]*\.")
 
 
 class TaskPages:
-    """The views that need the tasks' database."""
+    """A form has `seen`, which names the state that its page showed. So a repeat does nothing."""
 
-    def __init__(self, queue: TaskQueue) -> None:
-        self._admin = Admin(queue)
-        self._throughput: Callable[[int], Throughput] = lru_cache(100)(lambda _: Throughput())
-        self._kept_stats: tuple[float, TaskStats] | None = None
-
-    def views(self) -> dict[str, Callable[..., Response]]:
-        views: list[Callable[..., Response]] = [self.tasks, self.task, self.export, self.confirm]
-        views += [self.change, self.schedules, self.run_schedule, self.dispatchers]
-        return {view.__name__: view for view in views}
-
-    def summary(self) -> dict[str, Any]:
-        """The overview's part. An outage is only a line there, because the pools still show."""
-        admin = self._admin
-
-        def read() -> dict[str, Any]:
-            rows = admin.find(_RECENT, status="running") + admin.find(_RECENT)
-            tasks = list({row.id: row for row in rows}.values())[:_RECENT]
-            return {"tasks": tasks, "stats": self._stats(), "now": admin.now()}
-
-        try:
-            return self._read(read)
-        except ServiceUnavailable as error:
-            return {"problem": error.description}
-
-    def tasks(self, request: PageRequest) -> Response:
-        admin, filters = self._admin, self._filters(request)
-        before, after = request.number("before"), request.number("after")
-        # One more than a page, to learn whether there is another.
-        find = partial(admin.find, _PAGE + 1, before=before, after=after, **filters)
-        rows, stats, now = self._read(lambda: (find(), self._stats(), admin.now()))
-        has_more = len(rows) > _PAGE
-        if after is None:
-            rows, has_newer, has_older = rows[:_PAGE], before is not None, has_more
-        else:
-            rows, has_newer, has_older = rows[-_PAGE:], has_more, True
-        link = partial(request.url, "tasks", **filters)
-        links = {
-            "Newest": (has_newer or after is not None) and link(),
-            "Newer": rows and has_newer and link(after=rows[0].id),
-            "Older": rows and has_older and link(before=rows[-1].id),
-        }
-        values = {"tasks": rows, "stats": stats, "now": now, "names": admin.names}
-        return request.page("tasks", "tasks", refresh=2, filters=filters, links=links, **values)
-
-    def _filters(self, request: PageRequest) -> dict[str, Any]:
-        given = request.http.args
-        # An owner is kept as it is: a space may be part of it.
-        name, owner, status = given.get("name", "").strip(), given.get("owner"), given.get("status")
-        try:
-            check_label("name", name)
-            check_label("owner", owner)
-            status = check_status(status).value if status else None
-            name = self._admin.match_name(name)
-        except ConfigError as error:
-            raise BadRequest(str(error)) from None
-        return {"name": name or None, "owner": owner or None, "status": status}
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
+        # For each task and each change of its status, so that no rate includes a pause.
+        self._throughput: Callable[[int, datetime], Throughput]
+        self._throughput = lru_cache(100)(lambda *_: Throughput())
 
     def task(self, request: PageRequest, task_id: int) -> Response:
-        admin, after = self._admin, request.number("after")
-        start = -1 if after is None else after
-        report, rows = self._read(
-            lambda: (
-                admin.report(task_id),
-                admin.failures(task_id, start, _PAGE + 1, _LONGEST_CELL),
-            )
-        )
+        starts = {kind: request.number(argument) for kind, argument in _STARTS.items()}
+
+        def gather(connection: Connection) -> tuple[TaskReport, dict[ItemKind, list[Any]]]:
+            report = reports.report(connection, check_id(task_id))
+            has = {"failures": True, "retries": report.retrying, "unserved": report.unserved}
+            find = partial(_items, connection, task_id, limit=_PAGE + 1, longest=_LONGEST_CELL)
+            return report, {k: find(k, at) if has[k] else [] for k, at in starts.items()}
+
+        report, items = read(self._admin, gather)
         task, rate = report.task, self._rate(report)
         link = partial(request.url, "task", task_id=task_id)
+        links = {
+            kind: {
+                "First": starts[kind] is not None and f"{link()}#{kind}",
+                "Next": rows[_PAGE:] and f"{link(**{_STARTS[kind]: rows[-2]['number']})}#{kind}",
+            }
+            for kind, rows in items.items()
+        }
         return request.page(
             "task",
             "tasks",
-            refresh=1,
+            refresh=5 if task.ended_at and not task.hosts else 1,
             report=report,
             task=task,
+            memo=_RESUME_IT.sub("", task.memo, 1) if task.ended_at else task.memo,
             verbs=_verbs(report),
+            seen=_seen(task),
             rate=rate,
             seconds_left=(task.total - task.success - task.fail) / rate if rate else None,
-            params=_shown(task.params, indent=2),
-            result=None if task.result is None else _shown(task.result, indent=2),
-            failures=[replace(row, item=_shown(row.item)) for row in rows[:_PAGE]],
-            links={
-                "First": after is not None and f"{link()}#failures",
-                "Next": len(rows) > _PAGE and f"{link(after=rows[_PAGE - 1].number)}#failures",
-            },
+            params=_shown(task.params),
+            result=None if task.result is None else _shown(task.result),
+            items={kind: rows[:_PAGE] for kind, rows in items.items()},
+            links=links,
         )
 
     def _rate(self, report: TaskReport) -> float | None:
-        """The recent rate if this process has seen the task move, and else its average."""
+        """The recent rate if this process has seen the task move, or else a true average."""
         task = report.task
         ended = task.success + task.fail
-        if task.status == TaskStatus.RUNNING and not report.waits_for:
-            if rate := self._throughput(task.id).measure(ended):
-                return rate
-        elif task.ended_at is None:
-            return None
+        if task.ended_at is None:
+            if task.status != TaskStatus.RUNNING or report.waits_for:
+                return None
+            recent = self._throughput(task.id, task.modified_at).measure(ended)
+            if recent or task.tries > 1:
+                return recent
         seconds = ((task.ended_at or report.now) - (task.started_at or report.now)).total_seconds()
         return ended / seconds if seconds > 0 else None
 
-    def export(self, request: PageRequest, task_id: int) -> Response:
-        self._read(lambda: self._admin.queue.get(task_id))
+    def item(self, request: PageRequest, task_id: int, number: int) -> Response:
+        def gather(connection: Connection) -> dict[str, Any]:
+            for kind in ("failures", "retries"):
+                found = _items(connection, check_id(task_id), kind, number - 1, 1, _LONGEST_VALUE)
+                if found and found[0]["number"] == number:
+                    traceback = reports.item_traceback(connection, task_id, number)
+                    return {"task_id": task_id, "row": found[0], "traceback": traceback}
+            return {}
+
+        if not (values := read(self._admin, gather)):
+            raise NotFound(f"This item of task {task_id} has no error. It may have been retried.")
+        return request.page("item", "tasks", refresh=None, **values)
+
+    def export(self, request: PageRequest, task_id: int, kind: ItemKind) -> Response:
+        def some(after: int, limit: int) -> list[ItemRow]:
+            return self._admin.read(reports.items, task_id, kind, after, limit)
+
+        if not self._report(task_id).unserved and kind == "unserved":
+            raise NotFound(f"Task {task_id} has not ended with items that were never served.")
+        name = f'attachment; filename="task-{task_id}-{kind}.csv"'
         # An error in mid-stream breaks the connection, so a short file never passes for whole.
-        chunks = failures_as_csv(partial(self._admin.failures, task_id))
-        name = f'attachment; filename="task-{task_id}-failures.csv"'
+        chunks = items_as_csv(some)
         return Response(chunks, mimetype="text/csv", headers={"Content-Disposition": name})
 
+    def _report(self, task_id: int) -> TaskReport:
+        return read(self._admin, lambda connection: reports.report(connection, check_id(task_id)))
+
     def confirm(self, request: PageRequest, task_id: int, verb: str) -> Response:
-        report = self._read(lambda: self._admin.report(task_id))
+        report = self._report(task_id)
         if verb not in _verbs(report):
             return request.redirect("task", task_id=task_id)
-        return request.page("confirm", "tasks", refresh=None, task=report.task, verb=verb)
+        values = {"task": report.task, "verb": verb, "seen": _seen(report.task)}
+        return request.page("confirm", "tasks", refresh=None, **values)
 
     def change(self, request: PageRequest, task_id: int, verb: str) -> Response:
-        queue = self._admin.queue
-        with _database_errors(_UNCERTAIN):
-            before = queue.get(task_id)
+        queue, seen = self._admin.queue, request.number("seen")
+        with database_errors(UNCERTAIN):
             if verb.startswith("retry"):
-                try:
-                    count = queue.retry(task_id, in_doubt=verb == "retry-in-doubt")
-                except ConfigError as error:
-                    raise Conflict(str(error)) from None
-                if not count and queue.get(task_id) == before:
-                    raise Conflict(f"Task {task_id} has no failed item that is safe to retry.")
+                self._retry(task_id, verb == "retry-in-doubt", seen)
             elif not getattr(queue, verb)(task_id):
-                raise Conflict(f"Cannot {verb} task {task_id}: it is {queue.get(task_id).status}.")
+                status = queue.get(task_id).status
+                # The first of two clicks has resumed it, and it has run to its end since.
+                has_run = verb == "resume" and seen is not None and status != TaskStatus.CANCELLED
+                if status not in _REACHED[verb] and not has_run:
+                    raise Conflict(f"Cannot {verb} task {task_id}: it is {status}.")
         return request.redirect("task", task_id=task_id, notice=verb)
 
+    def _retry(self, task_id: int, in_doubt: bool, seen: int | None) -> None:
+        get = self._admin.queue.get
+        before = _seen(get(task_id)) if seen is None else seen
+        try:
+            if self._admin.retry(task_id, in_doubt, Filter(ended_by=seen)):
+                return
+            refusal = f"Task {task_id} has no failed item that is safe to retry."
+        except ConfigError as error:
+            refusal = str(error)
+        # Only a retry, this one or an earlier click's, changes the time at which a task ended.
+        if _seen(get(task_id)) == before:
+            raise Conflict(refusal)
+
     def schedules(self, request: PageRequest) -> Response:
-        found, now = self._read(lambda: (self._admin.schedules(), self._admin.now()))
-        return request.page("schedules", "schedules", refresh=2, schedules=found, now=now)
+        defined = self._admin.config.schedules
+        found, running, now = read(
+            self._admin, lambda c: (reports.schedules(c, defined), live(c), reports.now(c))
+        )
+        values = {"schedules": found, "dispatchers": running, "now": now}
+        return request.page("schedules", "schedules", refresh=2, **values)
 
     def run_schedule(self, request: PageRequest) -> Response:
-        if (name := request.http.form.get("name", "")) not in self._admin.config.schedules:
+        name, seen = request.http.form.get("name", ""), request.number("seen")
+        if name not in self._admin.config.schedules:
             raise NotFound("There is no such schedule.")
-        with _database_errors(_UNCERTAIN):
-            task_id, is_new = self._admin.run_schedule(name)
-        return request.redirect(
-            "task", task_id=task_id, notice="submitted" if is_new else "unfinished"
-        )
+        with database_errors(UNCERTAIN):
+            task_id, is_new = self._admin.run_schedule(name, seen)
+        notice = "submitted" if is_new else "unfinished" if seen in (None, task_id) else "repeated"
+        return request.redirect("task", task_id=task_id, notice=notice)
 
     def dispatchers(self, request: PageRequest) -> Response:
-        found, now = self._read(lambda: (self._admin.dispatchers(), self._admin.now()))
-        return request.page("dispatchers", "dispatchers", refresh=2, dispatchers=found, now=now)
+        running, counts, now = read(
+            self._admin, lambda c: (live(c), queries.counts(c), reports.now(c))
+        )
+        queues = defaultdict(
+            Counter, {name: Counter[str]() for name in self._admin.config.job_workers}
+        )
+        for each in running:
+            each["started_at"] = from_milliseconds(each["started_at"])
+            for name, workers in each["queues"].items():
+                queues[name]["workers"] += workers
+        for count in counts:
+            if count.is_job:
+                queues[count.queue][count.status] += count.tasks
+        values = {"dispatchers": running, "queues": queues, "now": now}
+        return request.page("dispatchers", "dispatchers", refresh=2, **values)
 
-    def _stats(self) -> TaskStats:
-        """Counting a huge backlog is slow. Open pages may then take a tenth of the time for it."""
-        began = monotonic()
-        if self._kept_stats and began < self._kept_stats[0]:
-            return self._kept_stats[1]
-        stats = self._admin.queue.stats()
-        if (took := monotonic() - began) > _SLOW_STATS:
-            self._kept_stats = began + 10 * took, stats
-        return stats
 
-    def _read(self, read: Callable[[], T]) -> T:
-        with _database_errors():
-            return self._admin.with_timeout(read)
+def read(admin: Admin, work: Callable[[Connection], T]) -> T:
+    """With a timeout, and an error page if the database fails."""
+    with database_errors():
+        return admin.with_timeout(lambda: admin.read(work))
 
 
 @contextlib.contextmanager
-def _database_errors(first: str = "") -> Iterator[None]:
+def database_errors(first: str = "") -> Iterator[None]:
     try:
         yield
     except TaskNotFound:
         raise NotFound("There is no such task. It may have been pruned.") from None
     except OUTAGES as error:
         raise ServiceUnavailable(f"{first}The tasks' database failed: {describe(error)}") from None
+
+
+def to_milliseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)
+
+
+def _seen(task: TaskInfo) -> int:
+    return to_milliseconds(task.ended_at) if task.ended_at else 0
+
+
+def _items(
+    connection: Connection,
+    task_id: int,
+    kind: ItemKind,
+    after: int | None,
+    limit: int,
+    longest: int,
+) -> list[dict[str, Any]]:
+    first, stored = -1 if after is None else after, (longest + 1) * _LONGEST_ESCAPE
+    return [
+        row._asdict()
+        | {"item": preview(row.item, longest), "error": preview(row.error, longest)}
+        | {"due_at": from_milliseconds(row.due_at)}
+        for row in reports.items(connection, task_id, kind, first, limit, stored)
+    ]
 
 
 def _verbs(report: TaskReport) -> set[str]:
@@ -215,8 +249,8 @@ def _verbs(report: TaskReport) -> set[str]:
     return verbs
 
 
-def _shown(value: object, indent: int | None = None) -> str:
+def _shown(value: object) -> str:
     text = display_json(value, ensure_ascii=False)
     if len(text) > _LONGEST_VALUE:
         return f"{text[:_LONGEST_VALUE]}…"
-    return display_json(value, ensure_ascii=False, indent=indent) if indent else text
+    return display_json(value, ensure_ascii=False, indent=2)

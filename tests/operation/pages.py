@@ -19,7 +19,7 @@ def words(response, status=200):
 
 def text_of(page):
     """Tags inside a word or before a full stop leave no space."""
-    page = re.sub("</?(b|code)( [^>]*)?>|</a>(?=[.,:])", "", page)
+    page = re.sub("</?(b|code)( [^>]*)?>|</a>(?=[.,:?])", "", page)
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
 
 

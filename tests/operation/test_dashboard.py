@@ -7,24 +7,25 @@ import re
 import threading
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from pages import link, listed, post, visitor, words
+from pages import attention, button, link, listed, post, visitor, words
+from tasking import on_sqlite
 
 import gsyncinvoke.web
 from gsyncinvoke import ConfigError, SyncInvoker
 from gsyncinvoke.tasks import TaskQueue, _admin
+from gsyncinvoke.tasks._db import reports
 from gsyncinvoke.tasks._values import to_json
 from gsyncinvoke.web import dashboard
 from gsyncinvoke.web._app import _ROUTES
-from gsyncinvoke.web._export import failures_as_csv
+from gsyncinvoke.web._items import items_as_csv, preview
 from gsyncinvoke.web._page import duration
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp; 北京 {{ 7*7 }}"
 PATHS = [
-    (method, re.sub("<any.*>", "cancel", path).replace("<int:task_id>", "1"))
+    (method, re.sub("<any.*>", "cancel", re.sub("<int.*?>", "1", path)))
     for method, path, _ in _ROUTES
 ]
 
@@ -124,6 +125,9 @@ def test_wrong_arguments_get_a_message(make_shop):
         (f"/tasks/{10**30}", 404),
         (f"/tasks/{10**30}/failures.csv", 404),
         ("/tasks/0/cancel", 404),
+        (f"/tasks/{10**30}/items/0", 404),
+        (f"/failures?skip={10**30}", 400),
+        ("/tasks?group=x", 400),
         ("/static/..%2F_app.py", 404),
         ("/pools", 404),
         ("/tasks?status=gone", 400),
@@ -143,6 +147,7 @@ def test_empty_pages_say_so(make_shop):
         "/pools": "Pool 'Absent' is not running",
         "/tasks": "No tasks yet",
         "/tasks?owner=nobody": "No task matches",
+        "/failures": "No failures",
         "/schedules": "No schedules",
         "/dispatchers": "No dispatcher is running",
     }.items():
@@ -182,15 +187,19 @@ def test_search_and_paging(shop):
     assert listed(client.get(link(odd, "page-older"))) == [9, 7, 5, 3, 1]
 
 
+@on_sqlite
 def test_steering_a_task(shop):
     task_id, client = shop.submit(n=4, false=[1], segfault=[2]), visitor(shop.tasks)
     assert "because none is running" in words(client.get("/tasks/1"))
     assert "Paused. Running items" in words(post(client, "/tasks/1/pause"))
-    assert "Cannot pause task 1: it is paused" in words(post(client, "/tasks/1/pause"), 409)
+    assert "Paused. Running items" in words(post(client, "/tasks/1/pause"))
     assert "Retry a task that is done" in words(post(client, "/tasks/1/retry"), 409)
-    assert "Resumed" in words(post(client, "/tasks/1/resume"))
+    resume = button(client, client.get("/tasks/1"), "resume")
+    assert ["Resumed" in words(resume()) for _ in range(2)] == [True, True]
     shop.dispatcher()
     shop.wait_for(task_id)
+    assert "Resumed" in words(resume())
+    assert "Cannot pause task 1: it is done" in words(post(client, "/tasks/1/pause"), 409)
     page = words(client.get("/tasks/1"))
     assert "Count #1 done, with failures" in page
     assert "Items 4 Succeeded 2 Failed 2" in page
@@ -204,8 +213,10 @@ def test_steering_a_task(shop):
     assert 'id="retry"' not in client.get("/tasks/1").text
     assert "safe to retry" in words(post(client, "/tasks/1/retry"), 409)
     assert "may happen twice" in words(client.get("/tasks/1/retry-in-doubt"))
-    assert "with the items in doubt" in words(post(client, "/tasks/1/retry-in-doubt"))
-    shop.wait_for(task_id)
+    retry = button(client, client.get("/tasks/1/retry-in-doubt"), "confirm")
+    for _ in range(2):
+        assert "with the items in doubt" in words(retry())
+        shop.wait_for(task_id)
     assert shop.runs(task_id) == {0: 1, 1: 2, 2: 2, 3: 1}
 
 
@@ -224,12 +235,20 @@ def test_a_job_in_doubt_is_offered_no_plain_retry(make_shop, sandbox):
 def test_running_a_schedule_now(shop):
     shop.tasks.schedule("Count", "0 3 * * *", {"n": 1}, name=HOSTILE, tz="Asia/Tokyo")
     client = visitor(shop.tasks)
-    assert f"{HOSTILE} Count 0 3 * * * Asia/Tokyo in " in words(client.get("/schedules"))
+    assert f"{HOSTILE} Count 0 3 * * * Asia/Tokyo when a dispatcher" in words(
+        client.get("/schedules")
+    )
     assert "Submitted. Count #1" in words(post(client, "/schedules/run", name=HOSTILE))
     assert "Nothing was submitted" in words(post(client, "/schedules/run", name=HOSTILE))
     assert "no such schedule" in words(post(client, "/schedules/run", name="other"), 404)
     assert [info.params for info in shop.tasks.search()] == [{"n": 1}]
     assert "pending Run now" in words(client.get("/schedules"))
+
+    shop.tasks.cancel(1)
+    click = button(client, client.get("/schedules"), "run-1")
+    assert "Submitted. Count #2" in words(click())
+    shop.tasks.cancel(2)
+    assert "no second one was. Count #2" in words(click())
 
 
 def test_users_text_stays_text(shop):
@@ -242,8 +261,9 @@ def test_users_text_stays_text(shop):
         response = client.get(path)
         assert "<img src=x" not in response.text
         assert HOSTILE[:30] in html.unescape(response.text)
-    assert html.unescape(client.get("/tasks/1").text).count(HOSTILE) == 4
-    assert "x" * 900 + "…" in words(client.get("/tasks/1"))
+    assert html.unescape(client.get("/tasks/1").text).count(HOSTILE) == 5
+    assert " " + "x" * 300 + "…" in words(client.get("/tasks/1"))
+    assert "x" * 5000 in words(client.get("/tasks/1/items/1"))
 
 
 def test_failed_items_are_paged_and_exported_as_text(shop):
@@ -282,8 +302,8 @@ def test_failed_items_are_paged_and_exported_as_text(shop):
     ],
 )
 def test_a_spreadsheet_neither_runs_nor_changes_a_cell(item, cell):
-    row = SimpleNamespace(number=0, item=item, error=str(item), in_doubt=False)
-    text = b"".join(failures_as_csv(lambda after, _: [row] * (after < 0))).decode("utf-8-sig")
+    row = reports.ItemRow(0, to_json(item, "item"), to_json(str(item), "error"), False, 0, 0)
+    text = b"".join(items_as_csv(lambda after, _: [row] * (after < 0))).decode("utf-8-sig")
     assert list(csv.reader(io.StringIO(text, newline="")))[1][0] == cell
     for cells in csv.reader(io.StringIO(text, newline=""), delimiter=";"):
         assert not any(re.match(r"\s*([=+@]|-\D)", each) for each in cells)
@@ -308,7 +328,7 @@ def test_pools_show_while_the_database_is_down(serve, sandbox):
 def test_a_silent_database_holds_no_page_up(make_shop, monkeypatch):
     tasks, answer = make_shop().tasks, threading.Event()
     monkeypatch.setattr(_admin, "READ_TIMEOUT", 0.01)
-    monkeypatch.setattr(_admin.Admin, "find", lambda *_, **__: answer.wait() and 1 / 0)
+    monkeypatch.setattr(_admin.Admin, "read", lambda *_, **__: answer.wait() and 1 / 0)
     client, threads = visitor(tasks), threading.active_count()
     try:
         for _ in range(20):
@@ -318,13 +338,80 @@ def test_a_silent_database_holds_no_page_up(make_shop, monkeypatch):
         answer.set()
 
 
-def test_slow_counts_are_not_repeated_for_each_page(make_shop, monkeypatch):
-    shop, clock = make_shop(), iter([0, 1, 9, 11, 11])
-    monkeypatch.setattr("gsyncinvoke.web._tasks.monotonic", lambda: next(clock))
+def test_long_values_are_readable_and_keep_a_page_small(shop):
+    typed = {"$id": Decimal("1.5"), "at": datetime(2030, 1, 31), "text": "я\\u0041" * 9000}
+    rows = [("я" * 200, "😀" * 15_000, False), (typed, "no", False)]
+    add_failures(shop, shop.submit(), rows + [(n, "e" * 62_000, False) for n in range(30)])
+    page = visitor(shop.tasks).get("/tasks/1")
+    assert f" {'я' * 200} {'😀' * 300}… " in words(page)
+    assert '{"$id":"1.5","at":"2030-01-31T00:00:00","text":"я\\u0041я' in words(page)
+    assert len(page.data) < 30_000
+
+
+def test_a_value_can_be_cut_anywhere():
+    text = 'я"\\ 😀\\u'
+    stored = to_json(text, "item")
+    for length in range(1, len(stored)):
+        shown = preview(stored[:length], 100)
+        assert (text.startswith(shown[:-1]), shown[-1]) == (True, "…"), stored[:length]
+
+
+def test_a_search_forgives_and_explains(shop):
+    def found(query):
+        return listed(client.get(f"/tasks?{query}"))
+
+    for owner in ("shop-1", "shop-1", "McDonald", "twin", "TWIN"):
+        shop.tasks.submit("Count", owner=owner)
+    shop.tasks.submit("Pair", key="export-7")
+    shop.tasks.cancel(2)
+    shop.sql("UPDATE gsyncinvoke_tasks SET status = 'done', ended_at = 1, fail = 1 WHERE id = 3")
     client = visitor(shop.tasks)
-    for expected in (1, 1, 3):
-        shop.submit()
-        assert f"pending {expected} running" in words(client.get("/tasks"))
+    for query in ("owner=Shop-1", "owner=shop-1+", "name=SHOP-1", "key=shop-1"):
+        assert found(query) == [2, 1]
+    assert (found("owner=mcdonald"), found("owner=TWIN"), found("owner=Twin")) == ([3], [5], [])
+    assert found("key=export-7") == found("owner=Export-7") == [6]
+    assert found("status=done,+with+failures") == found("status=with+failures") == [3]
+    for query in ("key=%234", "owner=+4", "name=task+4"):
+        assert client.get(f"/tasks?{query}").location == "/tasks/4"
+    assert "No task has the key or id #41" in words(client.get("/tasks?key=%2341"))
+    assert "owner shop. Did you mean shop-1?" in words(client.get("/tasks?owner=shop"))
+    assert "name Cuont. Did you mean Count?" in words(client.get("/tasks?name=Cuont"))
+    page = client.get("/tasks?owner=Shop-1&status=pending")
+    assert "pending 1 running 0 paused 0 done 0 failed 0 cancelled 1" in words(page)
+    assert 'href="/tasks?status=cancelled&amp;owner=shop-1"' in page.text
+
+
+def test_cancelling_all_that_match_leaves_later_ones_alone(shop, monkeypatch):
+    for owner in ("a", "a", "a", "b"):
+        shop.tasks.submit("Count", owner=owner)
+    shop.tasks.pause(2)
+    shop.tasks.cancel(3)
+    client = visitor(shop.tasks)
+    assert "Search for a name" in words(client.get("/tasks/cancel-all"), 400)
+    assert "Nothing was changed" in words(post(client, "/tasks/cancel-all?owner=a"), 400)
+    assert "Cancel 3 tasks?" in words(client.get("/tasks/cancel-all?name=Count"))
+    assert "Nothing to cancel" in words(client.get("/tasks/cancel-all?owner=A"))
+    page = client.get(link(client.get("/tasks?owner=A"), "cancel-all"))
+    assert "Cancel 2 tasks?" in words(page)
+    shop.tasks.submit("Count", owner="a")
+    cancel = button(client, page, "confirm")
+    assert "Cancelled 2 tasks." in words(cancel())
+    assert "None of them was left" in words(cancel())
+    assert [info.id for info in shop.tasks.search(status="pending")] == [5, 4]
+    monkeypatch.setattr("gsyncinvoke.web._search._MOST_CONFIRMED", 0)
+    assert "Cancel more than 0 tasks?" in words(client.get("/tasks/cancel-all?owner=a"))
+
+
+def test_a_missed_tick_is_shown(make_shop):
+    shop = make_shop()
+    shop.tasks.schedule("Count", "0 3 * * *")
+    shop.tasks.cancel(shop.admin.run_schedule("Count")[0])
+    client = visitor(shop.tasks)
+    page = words(client.get("/schedules"))
+    assert ("when a dispatcher runs" in page, "missed" in page) == (True, False)
+    shop.sql("UPDATE gsyncinvoke_schedules SET checked_at = checked_at - 3 * 86400000")
+    assert "missed a tick 2 d ago" in words(client.get("/schedules"))
+    assert "The schedule Count missed a tick" in attention(client.get("/").text)
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def test_every_page_is_accessible_and_loads_nothing_from_elsewhere(browser, make
     _, site = start()
     site.value("echo", 1)
     shop.wait_for(task_id)
-    paths = ("", "pools", "tasks", "tasks/1", "tasks/2/cancel", "schedules", "dispatchers", "no")
-    for path in paths:
+    sections = "", "pools", "blocking", "tasks", "failures", "schedules", "dispatchers", "no"
+    for path in (*sections, "tasks/1", "tasks/1/items/1", "tasks/2/cancel", "tasks/retry-all"):
         browser.open(site.port, f"/ops/{path}")
         browser.check_accessibility()
         browser.check_sources(site.port)
@@ -106,4 +106,10 @@ def test_charts_move_and_survive_a_reload_and_a_search_keeps_its_text(browser, m
     wait_until(lambda: "owner=shop" in browser.driver.current_url)
     browser.see("table", "Count #1")
     assert "Count #2" not in browser.text("table")
+    browser.find("[name=owner]").clear()
+    browser.find("[name=owner]").send_keys("other", ENTER)
+    browser.see("table", "Count #2")
+    browser.driver.back()
+    browser.see("table", "Count #1")
+    wait_until(lambda: browser.find("[name=owner]").get_property("value") == "shop")
     server.signal(signal.SIGINT)

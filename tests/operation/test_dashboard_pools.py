@@ -51,6 +51,7 @@ def test_refusals_and_lost_workers_need_attention(serve, sandbox, gate, backgrou
     with pytest.raises(PoolBusy):
         sync.invoke().hold()
     assert '"refused": 1' in client.get("/").text
+    assert "Fragile has refused callers in the last minute" in attention(client.get("/").text)
     gate.open()
     assert [call.result() for call in calls] == [None] * 3
 

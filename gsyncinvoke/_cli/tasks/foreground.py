@@ -25,7 +25,7 @@ from .queues import Application
 
 if TYPE_CHECKING:
     from ...tasks import TaskInfo
-    from ...tasks._stats import TaskReport
+    from ...tasks._db.reports import TaskReport
 
 # Status, total, succeeded, failed, and what the task waits for.
 Show = Callable[[str, int, int, int, str | None], None]

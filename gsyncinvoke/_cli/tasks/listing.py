@@ -11,7 +11,7 @@ from ..output import cells, make_console, make_table
 
 if TYPE_CHECKING:
     from ...tasks import ItemFailure, TaskInfo
-    from ...tasks._stats import ScheduleInfo
+    from ...tasks._db.reports import ScheduleInfo
 
 
 def print_json(value: object) -> None:
@@ -54,7 +54,14 @@ def print_task(fields: dict[str, Any], failures: "list[ItemFailure]") -> None:
 def print_schedules(found: "list[ScheduleInfo]") -> None:
     table = make_table("name", "task", "cron", "zone", "next run", "last run", ">id", "status")
     for each in found:
-        table.add_row(*cells(*map(as_text, vars(each).values())))
+        status = each.last_status or ""
+        status += ", with failures" if status == "done" and each.last_fail else ""
+        status += f", ticks skipped: {each.skipped}" if each.skipped else ""
+        next_run = f"missed {as_text(each.missed_at)}" if each.missed_at else each.next_run
+        times = next_run, each.last_run, each.last_task_id
+        table.add_row(
+            *cells(each.name, each.task, each.cron, each.tz, *map(as_text, times), status)
+        )
     make_console().print(table if found else "No schedules.")
 
 

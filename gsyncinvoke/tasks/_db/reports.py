@@ -1,26 +1,41 @@
-"""The SQL that only reads, for operators."""
+"""What the commands, the dashboard and the metrics read, beyond a TaskQueue's own queries.
+
+None of it costs more when more tasks wait or have finished.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from .._model import Filter, TaskStatus
+from .._model import Filter, TaskInfo, TaskStatus
 from .._schedule import Schedule
-from .._stats import DispatcherInfo, FailureRow, ScheduleInfo, TaskReport, TaskRow, TaskStats
+from .._stats import TaskStats
 from .._values import from_json, from_milliseconds
-from . import leases, queries, schema
+from . import changes, failures, leases, queries, rows, schema, sweep
 from .dispatchers import lacking, live
-from .rows import BRIEF
-from .schema import IS_HELD, Now, Stage, tasks
+from .schedules import counts_from
+from .schema import IS_HELD, Now, Stage, by_index, constant, retries, tasks, tracebacks
 
 # A task's page looks at no more failed items than this, to learn whether any is in doubt.
 _FAILURES_SEEN = 5000
+# A tick that nobody has submitted after so many milliseconds was missed.
+_LATE_TICK = 10_000
+_WITHOUT_VALUES = rows.BRIEF.with_only_columns(
+    *(each for each in rows.BRIEF.selected_columns if each.name != "error"),
+    queries.unreported("success").label("all_success"),
+    constant("null").label("params"),
+    *(sa.null().label(name) for name in ("result", "memo")),
+)
+
+ItemKind = Literal["failures", "retries", "unserved"]
 
 
 def now(connection: sa.Connection) -> datetime:
+    """By the database's clock, which is the one that dispatchers and `prune` use."""
     return from_milliseconds(connection.execute(sa.select(Now())).scalar_one())
 
 
@@ -43,42 +58,109 @@ def totals(connection: sa.Connection) -> tuple[TaskStats, dict[str, int]]:
     return TaskStats(by_status, failed, queries.longest_wait(connection), running), outcomes
 
 
-def find(
-    connection: sa.Connection, wanted: Filter, limit: int, before: int | None, after: int | None
-) -> list[TaskRow]:
-    """The newest first. Pages go by id, so a late one costs no more than the first."""
-    columns = {name: tasks.c[name] for name in TaskRow.__dataclass_fields__}
-    columns["success"] = queries.unreported("success").label("success")
-    ids = queries.find_ids(connection, wanted, limit, before, after)
-    query = sa.select(*columns.values()).where(tasks.c.id.in_(ids)).order_by(tasks.c.id.desc())
+@dataclass(frozen=True)
+class TaskRow(TaskInfo):
+    """A task in a list, without what can be large: its parameters, result, memo and traceback."""
+
+    is_job: bool = False
+
+
+def describe(connection: sa.Connection, ids: list[int]) -> list[TaskRow]:
+    """The newest first."""
+    query = _WITHOUT_VALUES.where(tasks.c.id.in_(ids)).order_by(tasks.c.id.desc())
     return [
-        TaskRow(**{**row, "created_at": from_milliseconds(row["created_at"])})
-        for row in connection.execute(query).mappings()
+        TaskRow(**vars(queries._info(row, [], "")), is_job=bool(row.is_job))
+        for row in connection.execute(query)
     ]
 
 
+def recent_labels(connection: sa.Connection, most: int) -> dict[str, set[str]]:
+    """The owners and the keys of the newest tasks."""
+    query = sa.select(tasks.c.owner, tasks.c.task_key).order_by(tasks.c.id.desc()).limit(most)
+    found = connection.execute(query).all()
+    return {
+        "owner": {row.owner for row in found if row.owner},
+        "key": {row.task_key for row in found if row.task_key},
+    }
+
+
+def retrying(connection: sa.Connection) -> list[Any]:
+    """The `id`, `name` and `is_job` of some that have failed a try, and will try again."""
+    soonest = by_index(sa.select(tasks.c.id), "due").where(tasks.c.stage == constant(Stage.WAITING))
+    ids = list(connection.scalars(soonest.order_by(tasks.c.wake_at, tasks.c.id).limit(400)))
+    ids += queries.find_ids(connection, Filter(statuses=["running", "paused"]), 100)
+    item = sa.select(retries.c.number).where(retries.c.task_id == tasks.c.id, retries.c.tries > 0)
+    has_failed = sa.case(
+        (tasks.c.is_job == 1, tasks.c.failed_tries > 0),
+        else_=item.limit(1).scalar_subquery().is_not(None),
+    )
+    query = sa.select(*tasks.c["id", "name", "is_job"]).where(tasks.c.id.in_(ids), has_failed)
+    return list(connection.execute(query.order_by(tasks.c.id)))
+
+
+def count_retries(
+    connection: sa.Connection, wanted: Filter, most: int
+) -> tuple[int, int, bool] | None:
+    """How many tasks a retry of all would change without and with the items in doubt, and whether
+    there are such items. None if there are more than `most` tasks to look at.
+    """
+    ids = []
+    for status in ("done", "failed"):
+        if wanted.statuses is None or status in wanted.statuses:
+            has_failures = wanted.has_failures or status == "done"
+            search = replace(wanted, statuses=[status], has_failures=has_failures)
+            ids += queries.find_ids(connection, search, most + 1)
+    if len(ids) > most:
+        return None
+    columns = sa.select(*tasks.c["id", "status", "stage", "held", "is_job", "task_key"])
+    certain, with_doubt = dict[int, int](), dict[int, int]()
+    for part in rows.in_parts(ids):
+        found = list(connection.execute(columns.where(tasks.c.id.in_(part))))
+        certain |= changes.retryable(connection, found, False, wanted)
+        with_doubt |= changes.retryable(connection, found, True, wanted)
+    return len(certain), len(with_doubt), certain != with_doubt
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    """A task, and what its own page says about it."""
+
+    task: TaskInfo
+    now: datetime
+    is_job: bool
+    waits_for: str | None
+    #: Items that wait for a retry, and items that the task has ended without.
+    retrying: int
+    unserved: int
+    #: Whether some failed item is in doubt, or is not. Both are true if there are too many to see.
+    may_have_in_doubt: bool
+    may_have_certain: bool
+
+
 def report(connection: sa.Connection, task_id: int) -> TaskReport:
-    task = queries.get(connection, task_id)
-    failed, retries = schema.failures.c, schema.retries.c
+    task, row = queries.get(connection, task_id), rows.fetch(connection, task_id)
+    failed = schema.failures.c
     first = sa.select(failed.in_doubt).where(failed.task_id == task_id).limit(_FAILURES_SEEN)
     doubts = set(connection.scalars(sa.select(first.subquery().c.in_doubt).distinct()))
     if task.fail > _FAILURES_SEEN:
         doubts = {True, False}
-    retrying = sa.select(sa.func.count()).where(retries.task_id == task_id, retries.tries > 0)
+    waiting = sa.select(sa.func.count()).where(retries.c.task_id == task_id, retries.c.tries > 0)
+    has_stopped = task.ended_at and not (row.is_job or row.held)
     return TaskReport(
         task=task,
-        now=now(connection),
-        waits_for=waits_for(connection, task_id),
-        retrying=connection.execute(retrying).scalar_one(),
+        now=from_milliseconds(row.now),
+        is_job=bool(row.is_job),
+        waits_for=_waits_for(connection, row),
+        retrying=0 if task.ended_at else connection.execute(waiting).scalar_one(),
+        unserved=row.total - row.success - row.fail if has_stopped else 0,
         may_have_in_doubt=True in doubts,
         may_have_certain=False in doubts,
     )
 
 
-def waits_for(connection: sa.Connection, task_id: int) -> str | None:
+def _waits_for(connection: sa.Connection, row: Any) -> str | None:
     """What holds a pending or running task up, to follow the words "It waits for"."""
-    row = connection.execute(BRIEF.where(tasks.c.id == task_id)).one_or_none()
-    if row is None or row.status not in (TaskStatus.PENDING, TaskStatus.RUNNING):
+    if row.status not in (TaskStatus.PENDING, TaskStatus.RUNNING):
         return None
     if row.status == TaskStatus.PENDING and row.run_at > row.now:
         return f"its start time, {_time(row.run_at)}"
@@ -89,8 +171,11 @@ def waits_for(connection: sa.Connection, task_id: int) -> str | None:
             return "a dispatcher to take it over, because its process is silent"
         return None
     if row.stage == Stage.BLOCKED:
-        other = connection.scalar(sa.select(tasks.c.id).where(tasks.c.open_lock == row.lock_name))
-        return f"the lock {row.lock_name!r}" + (f", which task {other} has" if other else "")
+        holder = rows.BRIEF.where(tasks.c.id == sweep.holder_of(connection, row.lock_name))
+        # One that has ended and is not held loses the lock at a dispatcher's next sweep.
+        if (other := connection.execute(holder).first()) and (other.held or not other.ended_at):
+            until = " until its running items end" if other.ended_at else ""
+            return f"the lock {row.lock_name!r}, which task {other.id} has{until}"
     return lacking(live(connection), row) or (
         "a free job worker" if row.is_job else "a free process"
     )
@@ -107,54 +192,157 @@ def _time(stamp: int) -> str:
     return f"{from_milliseconds(stamp):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def failures(
-    connection: sa.Connection, task_id: int, after: int, limit: int, longest: int | None
-) -> list[FailureRow]:
-    """Those after a position. With `longest`, an item is cut to that length, and is then text."""
-    failed = schema.failures.c
-    item = failed.item if longest is None else sa.func.substr(failed.item, 1, longest + 1)
-    query = (
-        sa.select(failed.number, item, failed.error, failed.in_doubt)
-        .where(failed.task_id == task_id, failed.number > after)
-        .order_by(failed.number)
-        .limit(limit)
-    )
+class ItemRow(NamedTuple):
+    """An item and its position in the task. `item` and `error` are JSON, as it is stored."""
+
+    number: int
+    item: str
+    error: str | None
+    in_doubt: bool
+    tries: int
+    due_at: int
+
+
+def items(
+    connection: sa.Connection,
+    task_id: int,
+    kind: ItemKind,
+    after: int,
+    limit: int,
+    longest: int | None = None,
+) -> list[ItemRow]:
+    """Those after a position. With `longest`, each stored text is cut to that length."""
+
+    def read(table: sa.Table, item: Any, error: Any, *rest: Any, where: Any) -> list[ItemRow]:
+        if longest is not None:
+            item, error = sa.func.substr(item, 1, longest), sa.func.substr(error, 1, longest)
+        query = sa.select(table.c.number, item, error, *rest).where(where)
+        query = query.where(table.c.task_id == task_id, table.c.number > after)
+        found = connection.execute(query.order_by(table.c.number).limit(limit))
+        return list(map(ItemRow._make, found))
+
+    failed, stored, zero = schema.failures, schema.items, constant(0)
+    if kind == "failures":
+        return read(failed, *failed.c["item", "error", "in_doubt"], zero, zero, where=sa.true())
+    is_same = stored.c.task_id == task_id, stored.c.number == retries.c.number
+    item = sa.select(stored.c.item).where(*is_same).scalar_subquery()
+    tried = retries.c.tries > 0 if kind == "retries" else sa.true()
+    found = read(retries, item, retries.c.error, zero, *retries.c["tries", "due_at"], where=tried)
+    if kind == "unserved":
+        rest = stored.c.number >= rows.fetch(connection, task_id).next_item
+        found = read(stored, stored.c.item, constant('""'), zero, zero, zero, where=rest) + found
+    by_number = {row.number: row for row in found if row.item is not None}
+    return sorted(by_number.values())[:limit]
+
+
+def item_traceback(connection: sa.Connection, task_id: int, number: int) -> str:
+    for table in (schema.failures, retries):
+        query = _errors(table).where(table.c.task_id == task_id, table.c.number == number)
+        if found := connection.execute(query).all():
+            return failures.texts(connection, found)[0]
+    return ""
+
+
+def _errors(table: sa.Table) -> "sa.Select[Any]":
+    return sa.select(*table.c["error", "traceback_id", "messages"])
+
+
+@dataclass(frozen=True)
+class FailureGroup:
+    """The failures of one exception class and line that have not been retried or pruned."""
+
+    id: int
+    place: str
+    names: list[str]
+    failures: int
+    in_doubt: int
+    first_at: datetime
+    last_at: datetime
+    #: Of the latest. `sample` is the start of its error.
+    sample: str
+    traceback_id: int
+
+
+def groups(connection: sa.Connection, limit: int, offset: int = 0) -> list[FailureGroup]:
+    """The latest first."""
+    group, is_open = tracebacks.c.group_id, tracebacks.c.failures > 0
+    latest = sa.select(group).where(is_open).group_by(group)
+    latest = latest.order_by(sa.func.max(tracebacks.c.last_at).desc(), group)
+    members: dict[int, list[Any]]
+    members = {key: [] for key in connection.scalars(latest.limit(limit).offset(offset))}
+    query = sa.select(*(each for each in tracebacks.c if each.name != "stack"))
+    query = query.where(is_open, group.in_(members)).order_by(tracebacks.c.last_at.desc())
+    for row in connection.execute(query):
+        members[row.group_id].append(row)
     return [
-        FailureRow(
-            number,
-            f"{text}…" if longest is not None and len(text) > longest else from_json(text),
-            str(from_json(error)),
-            in_doubt,
+        FailureGroup(
+            id=key,
+            place=str(from_json(found[0].place)),
+            names=sorted({row.name for row in found}),
+            failures=sum(row.failures for row in found),
+            in_doubt=sum(row.failures for row in found if row.in_doubt),
+            first_at=from_milliseconds(min(row.first_at for row in found)),
+            last_at=from_milliseconds(found[0].last_at),
+            sample=str(from_json(found[0].sample)),
+            traceback_id=found[0].id,
         )
-        for number, text, error, in_doubt in connection.execute(query)
+        for key, found in members.items()
+        if found
     ]
 
 
-def dispatchers(connection: sa.Connection) -> list[DispatcherInfo]:
-    plain = [name for name in DispatcherInfo.__dataclass_fields__ if name != "started_at"]
-    return [
-        DispatcherInfo(
-            **{n: row[n] for n in plain}, started_at=from_milliseconds(row["started_at"])
-        )
-        for row in live(connection)
-    ]
+def last_traceback(connection: sa.Connection, traceback_id: int | None) -> str | None:
+    """That of the newest task's failure, or None. An earlier release's failures have no id."""
+    failed = schema.failures
+    query = _errors(failed).where(failed.c.traceback_id == traceback_id)
+    in_order = query.order_by(failed.c.traceback_id.desc(), failed.c.task_id.desc())
+    found = connection.execute(in_order.limit(1)).all()
+    return failures.texts(connection, found)[0] if found else None
+
+
+@dataclass(frozen=True)
+class ScheduleInfo:
+    """A schedule and its runs. `last_status` is None if the last task has been pruned."""
+
+    name: str
+    task: str
+    cron: str
+    tz: str
+    next_run: datetime | None
+    last_run: datetime | None
+    last_task_id: int | None
+    last_status: str | None
+    #: The last run's failed items, and the ticks that have been skipped since it was submitted.
+    last_fail: int
+    skipped: int
+    #: The first tick that is over and that no dispatcher has seen.
+    missed_at: datetime | None
 
 
 def schedules(connection: sa.Connection, defined: Mapping[str, Schedule]) -> list[ScheduleInfo]:
     """The schedules of this code, by name. The database may remember others, which never run."""
     table = schema.schedules
-    query = sa.select(table, tasks.c.status).outerjoin(tasks, tasks.c.id == table.c.last_task_id)
-    rows = {row["name"]: row for row in connection.execute(query).mappings()}
+    query = sa.select(*(each for each in table.c if each.name != "submission"))
+    query = query.add_columns(tasks.c.status, tasks.c.fail)
+    query = query.outerjoin(tasks, tasks.c.id == table.c.last_task_id)
+    stored = {row["name"]: row for row in connection.execute(query).mappings()}
     stamp = connection.execute(sa.select(Now())).scalar_one()
     found = []
     for name, schedule in sorted(defined.items()):
-        row: Mapping[Any, Any] = rows.get(name, {})
-        next_run, last_run = (
-            from_milliseconds(each) if each else None
-            for each in (schedule.next_after(stamp), row.get("last_run_at"))
-        )
-        last = row.get("last_task_id"), row.get("status")
+        row: Mapping[Any, Any] = stored.get(name, {})
+        is_same = (row.get("cron"), row.get("tz")) == (schedule.cron, schedule.tz)
+        checked_at = row["checked_at"] if is_same else stamp
+        due_at, last_run = schedule.next_after(checked_at), row.get("last_run_at")
         found.append(
-            ScheduleInfo(name, schedule.task, schedule.cron, schedule.tz, next_run, last_run, *last)
+            ScheduleInfo(
+                *(name, schedule.task, schedule.cron, schedule.tz),
+                next_run=from_milliseconds(schedule.next_after(counts_from(checked_at, stamp))),
+                last_run=from_milliseconds(last_run) if last_run else None,
+                last_task_id=row.get("last_task_id"),
+                last_status=row.get("status"),
+                last_fail=row.get("fail") or 0,
+                skipped=row.get("skipped", 0),
+                missed_at=from_milliseconds(due_at) if due_at < stamp - _LATE_TICK else None,
+            )
         )
     return found

@@ -78,7 +78,7 @@ function showState() {
 
 // These belong to one visit, not to the view that a reload or a copied link should give.
 const url = new URL(location.href);
-for (const name of ["token", "notice"]) url.searchParams.delete(name);
+for (const name of ["token", "notice", "count"]) url.searchParams.delete(name);
 history.replaceState(null, "", url);
 setTimeout(() => document.getElementById("notice").replaceChildren(), NOTICE_TIME);
 
