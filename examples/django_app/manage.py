@@ -1,4 +1,4 @@
-"""A shop whose queries run in a pool, and whose price rises run as durable tasks.
+"""A shop whose queries run in a pool. A job reorders what is sold out, and a task raises prices.
 
 python manage.py migrate
 python manage.py restock tea coffee

@@ -51,10 +51,6 @@ def listening(listener: Callable[[Definition], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def discover(*args: Any) -> list[Definition]:
-    return list(resolve("gsyncinvoke._integrations.frameworks:discover")(*args))
-
-
 def resolve(entry: str) -> Any:
     """The object that "module:qualified.name" names."""
     module, _, path = entry.partition(":")

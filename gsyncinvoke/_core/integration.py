@@ -1,8 +1,7 @@
 """Integration: what travels with each call, and what surrounds it in the worker."""
 
 import contextlib
-import importlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import FrozenInstanceError
 from typing import Any
@@ -65,10 +64,6 @@ class CarriedVariable(Integration):
 
 
 Entry = str | ContextVar[Any] | Integration
-
-
-def load(entries: Iterable[Entry]) -> Any:
-    return importlib.import_module("gsyncinvoke._integrations").load_integrations(entries)
 
 
 def prepare(integrations: Sequence[Integration], *, inline: bool = False) -> None:

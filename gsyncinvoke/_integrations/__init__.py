@@ -33,13 +33,17 @@ in_use: set[str] = set()
 
 def load_integrations(entries: Iterable[Entry]) -> tuple[Integration, ...]:
     """Check what a user passed as ``integrations=``."""
-    if isinstance(entries, (str, set, frozenset)) or not isinstance(entries, Iterable):
-        raise ConfigError(f"integrations is {quote(entries)}. Pass a list, such as ['flask'].")
     unique: list[Entry] = []
-    for entry in entries:
+    for entry in adding(entries):
         if (entry := entry.strip().lower() if isinstance(entry, str) else entry) not in unique:
             unique.append(entry)
     return tuple(map(_load, unique))
+
+
+def adding(entries: Iterable[Entry], *names: str) -> list[Entry]:
+    if isinstance(entries, (str, set, frozenset)) or not isinstance(entries, Iterable):
+        raise ConfigError(f"integrations is {quote(entries)}. Pass a list, such as ['flask'].")
+    return [*entries, *names]
 
 
 def _load(entry: object) -> Integration:

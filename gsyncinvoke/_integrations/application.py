@@ -38,6 +38,11 @@ def load() -> Any:
         raise ConfigError(f"Cannot load {context.application}: {error}") from None
 
 
+def file_of(word: str) -> str:
+    """Where "mysite.asgi:application" or "manage.py" would be, from the working directory."""
+    return word if word.endswith(".py") else f"{word.partition(':')[0].replace('.', os.sep)}.py"
+
+
 def read_django_settings(script: str) -> str | None:
     """The settings that a file such as manage.py chooses. It is read, because it cannot be run."""
     try:

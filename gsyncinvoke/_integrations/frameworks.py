@@ -54,7 +54,10 @@ def discover(
 
 def _importing_module() -> str | None:
     frame = sys._getframe()
+    # Django's task backend makes its queue once, whichever import was the first to need it.
     while frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        if frame.f_globals.get("__name__") == "gsyncinvoke.django":
+            break
         frame = frame.f_back
     return frame.f_globals.get("__name__")
 
@@ -95,7 +98,10 @@ def _import_rest(wanted: Definition | None, *, has_found: bool) -> None:
         own = wanted.integrations if isinstance(wanted, PoolDefinition) else ()
         return any(getattr(each, "library", "") == "flask" for each in own)
 
-    if has_found and not (needs_flask() or "django" in in_use):
+    def needs_django() -> bool:
+        return "django" in in_use or (has_found and wanted is None and _uses_our_task_backend())
+
+    if has_found and not (needs_flask() or needs_django()):
         return
     served = context.application and context.application.partition(":")[0].strip()
     # Whoever names other modules, and no framework, has said where the pools are.
@@ -106,10 +112,19 @@ def _import_rest(wanted: Definition | None, *, has_found: bool) -> None:
 
         flask_app.load()
     may_be_django = "django" in sys.modules or (os.path.isfile("manage.py") and find_spec("django"))
-    if "django" in in_use or (not has_found and may_be_django):
+    if needs_django() or (not has_found and may_be_django):
         from . import django_project
 
         django_project.load(is_required="django" in in_use)
+
+
+def _uses_our_task_backend() -> bool:
+    served = application.file_of(context.application or "")
+    if "django.conf" not in sys.modules and not application.read_django_settings(served):
+        return False
+    from . import django_project
+
+    return django_project.uses_our_task_backend()
 
 
 def default_modules() -> tuple[str, ...]:
@@ -154,9 +169,7 @@ def environment_of_command(command: Sequence[str]) -> dict[str, str]:
     if not os.environ.get(application.DJANGO_SETTINGS_VARIABLE):
         # manage.py and asgi.py often choose different settings, and only one of them will run.
         for word in words:
-            module = word.partition(":")[0].removesuffix(".py")
-            path = word if word.endswith(".py") else f"{module.replace('.', os.sep)}.py"
-            if settings := application.read_django_settings(path):
+            if settings := application.read_django_settings(application.file_of(word)):
                 variables[application.DJANGO_SETTINGS_VARIABLE] = settings
                 break
     return variables | {options[name]: value for name, value in pairwise(words) if name in options}

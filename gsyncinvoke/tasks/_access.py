@@ -57,6 +57,16 @@ class Access:
         stores = self._open()
         if connection is None:
             return stores.run("write", lambda store: store.submit(row))
+        if "django.db" not in sys.modules:
+            return self._submit_within(stores, row, connection)
+        with import_lock:
+            from ._db.django import borrowing
+        with borrowing(connection) as borrowed:
+            return self._submit_within(stores, row, borrowed, may_yield=borrowed is connection)
+
+    def _submit_within(
+        self, stores: "_Stores", row: dict[str, Any], connection: Any, *, may_yield: bool = True
+    ) -> int:
         import sqlalchemy
 
         from ._db import joining
@@ -64,15 +74,17 @@ class Access:
         if not isinstance(connection, sqlalchemy.Connection):
             raise ConfigError(
                 f"connection is of type {type(connection).__name__}. Pass a SQLAlchemy Connection, "
-                "such as session.connection()."
+                "such as session.connection(), or a connection of Django's."
             )
 
         def on_theirs(work: Callable[[Any], T]) -> T:
-            if connection.dialect.driver in _COOPERATIVE:
+            if not may_yield or connection.dialect.driver in _COOPERATIVE:
                 return work(stores.shared.database)
             return stores.run("join", lambda store: work(store.database))
 
         def on_ours(work: Callable[[Any], T]) -> T:
+            if not may_yield:
+                return work(stores.shared.database)
             return stores.run("read", lambda store: work(store.database))
 
         return joining.submit(connection, row, stores.config, on_ours, on_theirs)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 from .._core import discovery, integration
 from .._core.errors import ConfigError, quote
 from .._core.settings import MAX_WORKERS, check_count, check_seconds
+from .._integrations import adding
 from .._os.log import log
 from . import _values as values
 from ._access import Access
@@ -77,9 +78,16 @@ class TaskQueue:
             schema,
             keep=_check_keep(keep),
         )
-        self._registry = Registry(self._config, integrations)
+        is_in_django = url.startswith("django:")
+        self._registry = Registry(
+            self._config, adding(integrations, "django") if is_in_django else integrations
+        )
         check = partial(integration.check_queue, self._registry.integrations, url)
-        self._access = Access(self._config, check)
+        if is_in_django:
+            from ._django import DjangoAccess, find_in_task_modules
+
+            self._registry.find_late = find_in_task_modules
+        self._access = (DjangoAccess if is_in_django else Access)(self._config, check)
 
         def configure() -> dict[str, Any]:
             check()

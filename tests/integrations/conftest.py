@@ -1,9 +1,12 @@
 import shutil
 from pathlib import Path
 
+import django
 import pytest
 
 HERE = Path(__file__).parent
+# `make test-django` runs it, with a Python that is new enough for Django 6.
+collect_ignore = ["test_django_backend.py"] if django.VERSION < (6,) else []
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ def example(sandbox):
 
 def test_the_examples_tests_pass(sandbox, example):
     succeed(sandbox.run(*MANAGE, "test"))
-    assert not (sandbox.path / "tasks.db").exists()
+    assert list(sandbox.path.glob("*.db*")) == []
 
 
 def test_the_example_sells_and_raises_prices(sandbox, example):
@@ -139,3 +139,9 @@ def test_the_manuals_pool_and_its_tests(sandbox, example):
     (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
     write_code(sandbox, "docs/django.rst")
     succeed(sandbox.run(*MANAGE, "test"))
+
+
+def test_the_manuals_job_and_its_tests(sandbox, example):
+    (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
+    write_code(sandbox, "docs/django-jobs.rst")
+    succeed(sandbox.run(*MANAGE, "test", "shop.test_jobs"))

@@ -8,7 +8,6 @@ from manual import write_code
 
 PROD = "shop:create_app('prod')"
 PRELUDE = """
-import time
 import pytest, gsyncinvoke
 from gsyncinvoke import ConfigError, serving
 from gsyncinvoke.testing import inline
@@ -42,7 +41,8 @@ def test_workers_have_the_application_that_gunicorn_was_given(sandbox, app):
     )
     # So that no two processes race to create the table.
     execute(f"sqlite:///{sandbox.path}/prod.db", "CREATE TABLE row (id integer PRIMARY KEY)")
-    server = sandbox.gunicorn(app=app)
+    sandbox.write("no_tasks.py", "import gsyncinvoke as g\ng.attach(globals(), run_tasks=False)")
+    server = sandbox.gunicorn(app=app, config="no_tasks.py")
     for _ in range(2):
         assert server.get("/ping").json == ["prod", "prod", False, False]
     runs = lines(sandbox.path / "factory")
@@ -93,19 +93,17 @@ def test_workers_reach_the_test_database_or_refuse(sandbox):
     run_test(
         sandbox,
         """
-with pytest.raises(ConfigError, match="another database"), serving("shop.pools"):
-    pass
-with pytest.raises(ConfigError, match="another database"), serving("shop:create_app(TESTING=True)"):
-    pass
+def check_refused(module):
+    with pytest.raises(ConfigError, match="another database"), serving(module, run_tasks=False):
+        pass
+check_refused("shop.pools")
+check_refused("shop:create_app(TESTING=True)")
 app.config["ANY_NAME"] = {"default": "mongodb://127.0.0.1/test"}
-with pytest.raises(ConfigError, match="another database"), serving("shop:create_app('test')"):
-    pass
+check_refused("shop:create_app('test')")
 del app.config["ANY_NAME"]
 with serving("shop:create_app('test')"):
     sync.invoke(60).add()
-    task_id = tasks.submit(Add)
-    while tasks.get(task_id).status in ("pending", "running"):
-        time.sleep(0.02)
+    tasks.wait(tasks.submit(Add), 60)
 """,
         FLASK_APP=PROD,
     )
@@ -174,6 +172,8 @@ def test_an_application_that_names_no_framework_is_not_loaded_further(sandbox):
 def test_the_manuals_application_and_its_tests(sandbox):
     shutil.rmtree(sandbox.path / "shop")
     write_code(sandbox, "docs/flask.rst")
-    result = sandbox.run("pytest", "-q", "test_shop.py")
+    result = sandbox.run(
+        "pytest", "-q", "test_shop.py", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    )
     assert result.returncode == 0, result.stdout
     assert sandbox.gunicorn(app=PROD).get("/users/1").json == {"name": None}

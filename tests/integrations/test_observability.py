@@ -9,12 +9,18 @@ from manual import write_code
 @pytest.fixture
 def read(sandbox, copy):
     copy("apps/traced.py")
+    copy("apps/traced_web.py")
     return lambda name: [json.loads(line) for line in lines(sandbox.path / name)]
 
 
 @pytest.fixture
 def server(sandbox, read):
-    return sandbox.gunicorn("-k", "uvicorn_worker.UvicornWorker", app="traced:app")
+    sandbox.write(
+        "pools.py", "import gsyncinvoke as g\ng.attach(globals(), 'traced', run_tasks=False)"
+    )
+    return sandbox.gunicorn(
+        "-k", "uvicorn_worker.UvicornWorker", app="traced_web:app", config="pools.py"
+    )
 
 
 def named(spans, name):

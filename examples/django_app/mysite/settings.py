@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 BASE_DIR = Path(__file__).resolve().parent.parent
@@ -9,7 +8,7 @@ INSTALLED_APPS = ["shop"]
 MIDDLEWARE = ["django.middleware.locale.LocaleMiddleware"]
 ROOT_URLCONF = "mysite.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-TEST_RUNNER = "mysite.runner.Runner"
+EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 
 DATABASES = {
     "default": {
@@ -19,4 +18,3 @@ DATABASES = {
         "TEST": {"NAME": BASE_DIR / "test_shop.db"},
     }
 }
-TASKS_URL = os.environ.get("TASKS_URL", f"sqlite:///{BASE_DIR}/tasks.db")

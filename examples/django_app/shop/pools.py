@@ -1,11 +1,11 @@
-from django.conf import settings
+from django.db import transaction
 from django.db.models import F
 from django.utils.formats import number_format
 
 from gsyncinvoke import Driver, SyncInvoker
-from gsyncinvoke.tasks import Task, TaskQueue
 
 from .models import Product
+from .tasks import reorder
 
 
 class Shop(Driver):
@@ -16,21 +16,16 @@ class Shop(Driver):
             for each in Product.objects.order_by("name")
         ]
 
+    @transaction.atomic
     def buy(self, name):
-        return bool(Product.objects.filter(name=name, stock__gt=0).update(stock=F("stock") - 1))
+        is_sold = Product.objects.filter(name=name, stock__gt=0).update(stock=F("stock") - 1)
+        if is_sold and Product.objects.filter(name=name, stock=0).exists():
+            # The job is stored only if the sale is.
+            reorder.submit(name)
+        return bool(is_sold)
 
     def restock(self, name, count):
         Product.objects.update_or_create(name=name, defaults={"stock": count})
 
 
 shop = SyncInvoker(Shop, workers=2, integrations=["django"])
-tasks = TaskQueue(settings.TASKS_URL, integrations=["django"])
-
-
-@tasks.register
-class RaisePrices(Task):
-    def items(self):
-        return list(Product.objects.order_by("id").values_list("id", flat=True))
-
-    def do(self, item):
-        Product.objects.filter(id=item).update(cents=F("cents") + self.params["cents"])

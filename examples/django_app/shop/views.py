@@ -3,7 +3,8 @@ from django.views.decorators.http import require_POST
 
 from gsyncinvoke.tasks import TaskNotFound
 
-from .pools import RaisePrices, shop, tasks
+from .pools import shop
+from .tasks import RaisePrices, tasks
 
 
 def products(request):

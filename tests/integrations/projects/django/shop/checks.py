@@ -1,7 +1,5 @@
 """Run by Django's test runner."""
 
-import time
-
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
 from gsyncinvoke import ConfigError, serving
@@ -24,9 +22,7 @@ class Served(TransactionTestCase):
     def test(self):
         with serving("shop.pools"):
             sync.invoke(60).add()
-            job_id = add.submit()
-            while tasks.get(job_id).status in ("pending", "running"):
-                time.sleep(0.02)
+            tasks.wait(add.submit(), 60)
         self.assertEqual(Row.objects.count(), 2)
 
 
