@@ -108,9 +108,9 @@ def _import_rest(wanted: Definition | None, *, has_found: bool) -> None:
     if served and (has_found or served in application.named_modules):
         application.load()
     if needs_flask() or (not has_found and not served and "flask" in sys.modules):
-        from . import flask_app
+        from . import flask
 
-        flask_app.load()
+        flask.load_app()
     may_be_django = "django" in sys.modules or (os.path.isfile("manage.py") and find_spec("django"))
     if needs_django() or (not has_found and may_be_django):
         from . import django_project
@@ -145,9 +145,9 @@ def environment_for_tests(*, names_application: bool, run_tasks: bool) -> dict[s
     """What tells the workers of serving() that this process is running tests."""
     variables: dict[str, str] = {}
     if "flask" in sys.modules:
-        from . import flask_tests
+        from . import flask
 
-        variables |= flask_tests.environment()
+        variables |= flask.environment_for_tests()
     application.has_served = True
     application.runs_unchecked_tasks = run_tasks and not (variables or names_application)
     if application.is_django_testing():
