@@ -80,6 +80,8 @@ with inline(sync):
     assert other.test_client().get("/ping").json == ["other", "test", False, False]
     with pytest.raises(ConfigError, match="app.app_context"):
         sync.invoke().add()
+with inline(tasks), app.app_context():
+    assert tasks.get(tasks.submit(Add)).success == 2
 app.testing = other.testing = False
 with pytest.raises(ConfigError, match="Enter inline"), inline(sync):
     pass
@@ -87,6 +89,7 @@ with pytest.raises(ConfigError, match="Enter inline"), inline(sync):
         FLASK_APP=PROD,
     )
     assert not (sandbox.path / "prod.db").exists()
+    assert count_rows(sandbox, "test") == 2
 
 
 def test_workers_reach_the_test_database_or_refuse(sandbox):
