@@ -1,16 +1,34 @@
 """A task and jobs whose options the tests choose. $SETUP has them, as JSON."""
 
 import contextlib
+import importlib
 import json
 import os
 import time
+from collections import Counter
+from datetime import timedelta
 
 import tools
 
 from gsyncinvoke.tasks import ItemFailed, SlowDown, Task, TaskQueue
 
 SETUP = json.loads(os.environ.get("SETUP", "{}"))
-tasks = TaskQueue(**json.loads(os.environ["QUEUE"]))
+KEEP = {k: timedelta(v) for k, v in json.loads(os.environ.get("KEEP_DAYS", "{}")).items()}
+# Earlier releases run this module too, and have no `keep`.
+tasks = TaskQueue(**json.loads(os.environ["QUEUE"]), **{"keep": KEEP} if KEEP else {})
+
+
+if tools.exists("import-waits"):
+    tools.wait_at("import")
+
+
+def overrun(depth):
+    if depth:
+        overrun(depth - 1)
+    while True:
+        with contextlib.suppress(BaseException):
+            tools.note("overruns", time.monotonic())
+            time.sleep(0.01)
 
 
 def act(task_id, item, how):
@@ -26,19 +44,18 @@ def act(task_id, item, how):
 
     tools.note("tries", f"{task_id} {item} {time.monotonic()} {os.getpid()}")
     if has("wait"):
-        tools.wait_at("gate")
+        tools.wait_at(os.environ.get("GATE", "gate"))
     if has("segfault"):
         tools.segfault()
     if has("hang"):
         time.sleep(1000)
     if has("overrun"):
-        while True:
-            with contextlib.suppress(BaseException):
-                tools.note("overruns", time.monotonic())
-                time.sleep(0.01)
+        overrun(depth=120)
     if has("time_out"):
         tools.time_out()
-    if has("slow_down") and is_first():
+    if has("gevent_timeout") and is_first():
+        raise importlib.import_module("gevent").Timeout(1)
+    if has("always_slow_down") or (has("slow_down") and is_first()):
         raise SlowDown(how["pause"])
     if has("refuse"):
         raise ItemFailed("no such address")
@@ -54,7 +71,9 @@ if SETUP.get("job") is not None:
     @tasks.job(**SETUP["job"])
     def send(item=0, **how):
         act(0, item, how)
-        return how.get("result")
+        return (
+            Counter([200]) if how.get("unstorable") else os.environ.get("GATE", how.get("result"))
+        )
 
     @tasks.job
     def ended(task_id):
