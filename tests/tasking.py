@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import os
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -20,6 +21,12 @@ LEASE = BRIEF
 
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 on_servers = pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+
+
+def on_any(name):
+    """For a test that is not about the SQL. With $EVERY_DATABASE, it runs on all three."""
+    names = ["sqlite", "postgresql", "mariadb"] if os.environ.get("EVERY_DATABASE") else [name]
+    return pytest.mark.parametrize("database", names, indirect=True)
 
 
 def kill_at_once(processes):

@@ -11,9 +11,8 @@ from gsyncinvoke.tasks._db.database import Database
 from gsyncinvoke.tasks._db.schema import tasks
 from gsyncinvoke.tasks._model import Filter
 
-EACH_KIND = 3000
+EACH_KIND = 2000
 KINDS = [
-    {"name": "send", "owner": "a", **filling.DONE},
     {"name": text("gone", NUMBER % 20), **filling.READY},
     {"name": "send", "version": 2, **filling.READY},
     {"name": "send", "queue": "other", **filling.READY},
@@ -90,6 +89,8 @@ def steps(config):
 def test_each_step_costs_less_than_reading_one_kind_of_row(mail, is_analysed):
     shop = mail(job={})
     shop.tasks.stats()
+    # So many that a planner expects to meet one soon, if it goes back from the newest row.
+    filling.add_jobs(shop.url, 10 * EACH_KIND, name="send", owner="a", **filling.DONE)
     for kind in KINDS:
         filling.add_jobs(shop.url, EACH_KIND, **kind)
     if is_analysed:

@@ -1,4 +1,4 @@
-"""Jobs, locks and on_end, on each of the three databases."""
+"""Jobs, locks and on_end."""
 
 import inspect
 import signal
@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 from databases import make_engine
 from harness import freeze, lines, wait_for_death, wait_until
-from tasking import LEASE, kill_at_once, on_servers, on_sqlite
+from tasking import LEASE, kill_at_once, on_any, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure, TaskQueue
@@ -68,6 +68,7 @@ def test_a_job_that_fails_costs_only_itself(mail, sandbox):
 
 
 @pytest.mark.parametrize("idempotent", [False, True])
+@on_any("mariadb")
 def test_a_killed_job_runner_leaves_only_running_jobs_in_doubt(mail, sandbox, gate, idempotent):
     shop = mail(job={"idempotent": idempotent})
     ids = [shop.submit("send", item=n, wait=[2, 3]) for n in range(10)]
@@ -85,6 +86,7 @@ def test_a_killed_job_runner_leaves_only_running_jobs_in_doubt(mail, sandbox, ga
     )
 
 
+@on_any("postgresql")
 def test_a_long_job_keeps_its_lease_and_a_frozen_host_loses_it(mail, sandbox, gate):
     shop = mail(job={}, lease=LEASE)
     job_id = shop.submit("send", wait=[0])
@@ -156,6 +158,7 @@ def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, 
     assert last_sign < shop.wait_for(second).started_at.timestamp()
 
 
+@on_any("mariadb")
 def test_steering_a_job(mail, gate):
     shop = mail(job={})
     cancelled, paused, waiting = (shop.submit("send", item=n, wait=[0, 1]) for n in range(3))
@@ -170,6 +173,7 @@ def test_steering_a_job(mail, gate):
     shop.wait_for(waiting)
 
 
+@on_any("sqlite")
 def test_jobs_start_by_priority_and_keep_to_their_time_and_rate(mail):
     shop = mail(job={"rate": 1 / 3000}, job_workers=1)
     later = datetime.now(timezone.utc) + timedelta(hours=9)
@@ -200,6 +204,7 @@ def test_hup_lets_a_job_finish_and_gives_the_next_new_code(mail, sandbox, gate):
     assert shop.wait_for(running).result == "old"
 
 
+@on_any("postgresql")
 def test_on_end_is_submitted_once_for_each_ending(mail, sandbox, gate):
     shop = mail(job={}, task={"on_end": True})
     done = shop.tasks.submit("Mail", {"n": 1, "raise_once": [0]}, owner="shop")

@@ -1,4 +1,4 @@
-"""Retries, SlowDown, rates, threads, pausing and versions, on each of the three databases."""
+"""Retries, SlowDown, rates, threads, pausing and versions."""
 
 import logging
 from collections import Counter
@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from databases import execute
 from harness import lines, wait_until
-from tasking import kill_at_once, on_sqlite
+from tasking import kill_at_once, on_any, on_sqlite
 from tools import BRIEF
 
 from gsyncinvoke import ConfigError
@@ -34,6 +34,7 @@ def test_an_item_that_raises_is_retried_while_the_others_go_on(mail):
     assert shop.sql("SELECT * FROM gsyncinvoke_retries") == []
 
 
+@on_any("postgresql")
 def test_distant_retries_hold_no_process_and_survive_a_crash(mail, sandbox):
     shop = mail(task={"retries": 1, "retry_delay": 3600})
     task_id = shop.submit("Mail", n=5, raise_once=[1], **{"raise": [3]})
@@ -48,6 +49,7 @@ def test_distant_retries_hold_no_process_and_survive_a_crash(mail, sandbox):
     assert Counter(each.item for each in shop.tries(task_id)) == Counter([*range(5), 1, 3])
 
 
+@on_any("mariadb")
 def test_a_retry_that_a_crash_cuts_off_is_in_doubt(mail, sandbox, gate):
     shop = mail(task={"retries": 5, "retry_delay": 3600})
     task_id = shop.submit("Mail", n=2, raise_once=[1])
@@ -82,6 +84,7 @@ def test_a_slow_idempotent_item_holds_up_no_other(mail, gate):
     assert Counter(each.item for each in shop.tries(task_id)) == Counter([*range(2000), 1500, 1500])
 
 
+@on_any("sqlite")
 def test_slow_down_holds_back_every_item_and_uses_no_retry(mail):
     shop = mail()
     short = shop.submit("Mail", n=4, slow_down=[1], pause=0.5)
@@ -131,6 +134,7 @@ def test_a_start_hook_that_keeps_failing(mail, sandbox, options, status):
     shop.assert_each_ran_once(task_id, 2)
 
 
+@on_any("postgresql")
 def test_pause_after_stops_an_outage_and_resume_loses_nothing(mail, sandbox):
     shop = mail(task={"pause_after": 5, "retries": 5, "retry_delay": 0.5})
     outage = sandbox.write("outage", "")
@@ -158,6 +162,7 @@ def test_two_dispatchers_share_one_rate(mail, gate):
     assert (last - first).total_seconds() >= 39 / 20
 
 
+@on_any("mariadb")
 def test_a_low_rate_holds_no_process_and_reserves_nothing_until_it_has_workers(mail, gate):
     shop = mail(task={"rate": 1 / 3000})
     task_id = shop.submit("Mail", n=2)
@@ -172,6 +177,7 @@ def test_a_low_rate_holds_no_process_and_reserves_nothing_until_it_has_workers(m
     shop.assert_each_ran_once(task_id, 2)
 
 
+@on_any("sqlite")
 def test_threads_run_at_once_and_a_crash_leaves_only_theirs_in_doubt(mail, sandbox, gate):
     shop = mail(task={"threads": 4, "concurrency": 2, "retries": 3})
     task_id = shop.submit("Mail", n=100, wait=list(range(50, 58)))
@@ -211,6 +217,7 @@ def test_an_idempotent_item_that_kills_its_worker_fails_without_its_neighbours(m
     assert [each.item for each in shop.tasks.failures(task_id)] == [3]
 
 
+@on_any("sqlite")
 def test_old_code_leaves_a_newer_task_and_takes_other_work(mail):
     old = mail(processes=1).submit("Mail", n=1)
     shop = mail(task={"version": 2}, processes=1)

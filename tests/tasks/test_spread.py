@@ -1,4 +1,4 @@
-"""One task on several dispatchers, on each of the three databases."""
+"""One task on several dispatchers."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from databases import Proxy
 from harness import freeze, lines, need, wait_until
-from tasking import LEASE, kill_at_once, on_servers, on_sqlite
+from tasking import LEASE, kill_at_once, on_any, on_servers, on_sqlite
 
 COUNT = 300
 
@@ -54,6 +54,7 @@ def test_every_dispatcher_joins_and_the_task_ends_once(start, sandbox, gate):
     shop.assert_each_ran_once(task_id, COUNT)
 
 
+@on_any("mariadb")
 def test_a_killed_holder_leaves_only_its_item_in_doubt(start, sandbox, gate):
     shop, task_id = start()
     kill_at_once(sandbox.processes("gsyncinvoke: task ")[:1])
@@ -62,6 +63,7 @@ def test_a_killed_holder_leaves_only_its_item_in_doubt(start, sandbox, gate):
     assert_accounted_for(shop, task_id, 1)
 
 
+@on_any("postgresql")
 def test_a_frozen_holder_loses_its_share_and_then_stops(start, sandbox, gate):
     shop, task_id = start(lease=LEASE)
     runner = sandbox.processes("gsyncinvoke: task ")[0]
@@ -78,6 +80,7 @@ def test_a_frozen_holder_loses_its_share_and_then_stops(start, sandbox, gate):
 
 
 @pytest.mark.parametrize("verb", ["pause", "cancel"])
+@on_any("sqlite")
 def test_pause_and_cancel_reach_every_holder(start, gate, verb):
     shop, task_id = start()
     getattr(shop.tasks, verb)(task_id)

@@ -1,4 +1,4 @@
-"""Crashes, freezes, clocks and outages, on each of the three databases."""
+"""Crashes, freezes, clocks and outages."""
 
 import glob
 import signal
@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 from databases import make_engine
 from harness import CLI, freeze, lines, need, wait_for_death, wait_until
-from tasking import LEASE, kill_at_once, on_servers, on_sqlite
+from tasking import LEASE, kill_at_once, on_any, on_servers, on_sqlite
 
 from gsyncinvoke.tasks._db import items
 from gsyncinvoke.tasks._db.database import Database
@@ -48,6 +48,7 @@ def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
 
 
 @pytest.mark.parametrize("victim", ["task ", "dispatcher", "worker Pair", "everything"])
+@on_any("postgresql")
 def test_a_kill_at_item_600_repeats_nothing(make_shop, url, sandbox, gate, victim):
     shop = make_shop(url, lease=LEASE if victim == "everything" else 1000)
     task_id = shop.submit("Pair", n=1000, wait=[600, 601])
@@ -84,6 +85,7 @@ def test_kills_at_any_moment_repeat_nothing(shop):
     assert set(runs) | in_doubt == set(range(info.success + info.fail))
 
 
+@on_any("mariadb")
 def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
     task_id = shop.submit("Repeatable", n=1000, wait=[600, 601])
     shop.dispatcher()
@@ -95,6 +97,7 @@ def test_an_idempotent_task_runs_its_doubtful_items_again(shop, gate):
     assert shop.runs(task_id) == Counter([*range(1000), 600, 601])
 
 
+@on_any("sqlite")
 def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate):
     task_id = shop.submit("Repeatable", n=6000, listing="wait")
     shop.dispatcher()
@@ -107,6 +110,7 @@ def test_a_crash_while_listing_lists_again_but_not_for_ever(shop, sandbox, gate)
     shop.assert_each_ran_once(task_id, 6000)
 
 
+@on_any("postgresql")
 def test_a_retry_after_the_crash_limit_does_not_repeat_a_started_item(shop, gate):
     task_id = shop.submit(n=10, wait=[5])
     shop.dispatcher()
@@ -152,6 +156,7 @@ def test_a_dispatcher_that_is_told_to_stop_takes_nothing_new(mail, gate):
     assert [shop.column(each, "attempt") for each in late] == [0, 0]
 
 
+@on_any("mariadb")
 def test_a_frozen_owner_is_replaced_and_then_stops(leased_shop, gate):
     shop = leased_shop
     task_id = shop.submit(n=20, wait=[5])
@@ -281,7 +286,11 @@ def test_a_write_whose_answer_was_lost_counts_once(shop, monkeypatch):
     assert (info.success, info.fail, len(shop.tasks.failures(task_id))) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("offset", ["+10m", "-10m"])
+@pytest.mark.parametrize(
+    ("database", "offset"),
+    [("sqlite", "+10m"), ("sqlite", "-10m"), ("postgresql", "+10m"), ("mariadb", "-10m")],
+    indirect=["database"],
+)
 def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, offset):
     shop = leased_shop
     library = need(glob.glob("/usr/lib/*/faketime/libfaketime.so.1"), "apt-get install faketime")
@@ -298,6 +307,7 @@ def test_a_wrong_clock_neither_steals_nor_delays(leased_shop, sandbox, gate, off
     assert shop.runs(task_id) == Counter(range(10))
 
 
+@on_any("sqlite")
 def test_a_cancelled_task_whose_owner_died_is_still_accounted_for(shop, gate):
     task_id = shop.submit(n=10, wait=[5])
     shop.dispatcher()

@@ -1,4 +1,4 @@
-"""Running tasks, on each of the three databases."""
+"""Running tasks."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 from harness import lines, wait_until
+from tasking import on_any
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import ItemFailure
@@ -40,6 +41,7 @@ def test_failed_items_are_recorded_and_can_be_retried(shop, sandbox):
     assert "ERROR" not in dispatcher.output
 
 
+@on_any("sqlite")
 def test_tasks_that_have_nothing_to_show(shop):
     all_fail, empty = shop.submit(n=3, false=[0, 1, 2]), shop.submit(n=0)
     raises, not_json = shop.submit(n=6000, listing="raise"), shop.submit(listing="object")
@@ -50,6 +52,7 @@ def test_tasks_that_have_nothing_to_show(shop):
     assert shop.runs(raises) == {}
 
 
+@on_any("sqlite")
 def test_an_item_that_crashes_or_hangs_fails_alone(shop):
     once = shop.submit("Hasty", n=6, segfault=[1], hang=[3])
     repeatable = shop.submit("Repeatable", n=6, segfault=[1])
@@ -65,6 +68,7 @@ def test_an_item_that_crashes_or_hangs_fails_alone(shop):
     assert shop.tasks.retry(once, in_doubt=True) == 2
 
 
+@on_any("sqlite")
 def test_a_task_that_keeps_crashing_fails(shop, sandbox):
     listing, starting = shop.submit(n=1, listing="segfault"), shop.submit(n=1, broken=True)
     shop.dispatcher()
@@ -73,6 +77,7 @@ def test_a_task_that_keeps_crashing_fails(shop, sandbox):
     assert len(lines(sandbox.path / "listings")) == 5
 
 
+@on_any("postgresql")
 def test_pause_resume_and_cancel(shop, gate):
     paused, cancelled = shop.submit(n=10, wait=[4]), shop.submit(n=10, wait=[2])
     shop.dispatcher()
@@ -90,6 +95,7 @@ def test_pause_resume_and_cancel(shop, gate):
     assert shop.runs(cancelled) == Counter(range(3))
 
 
+@on_any("mariadb")
 def test_resuming_before_the_pause_is_noticed_keeps_one_owner(shop, gate):
     task_id = shop.submit(n=10, wait=[4])
     shop.dispatcher()
@@ -100,6 +106,7 @@ def test_resuming_before_the_pause_is_noticed_keeps_one_owner(shop, gate):
     shop.assert_each_ran_once(task_id, 10)
 
 
+@on_any("mariadb")
 def test_tasks_start_by_priority_then_age_and_not_before_their_time(make_shop, url, sandbox):
     shop = make_shop(url, processes=1)
     now = datetime.now(timezone(timedelta(hours=9)))
@@ -112,6 +119,7 @@ def test_tasks_start_by_priority_then_age_and_not_before_their_time(make_shop, u
     assert shop.tasks.get(never).status == "pending"
 
 
+@on_any("sqlite")
 def test_a_row_that_cannot_run_holds_up_no_other(shop):
     unknown, damaged, fine = (shop.submit(n=2) for _ in range(3))
     shop.sql(f"UPDATE gsyncinvoke_tasks SET name = 'Retired' WHERE id = {unknown}")
@@ -139,6 +147,7 @@ def test_any_text_is_stored_whole_and_shown_as_text(shop):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@on_any("sqlite")
 def test_term_or_hup_leaves_nothing_in_doubt(shop, sandbox, gate, number):
     sandbox.write("conf.py", "import gsyncinvoke\ngsyncinvoke.attach(globals(), 'kit', 'jobs')")
     task_id = shop.submit("Pair", n=50, wait=[20, 21])
@@ -197,7 +206,11 @@ def task():
 """
 
 
-@pytest.mark.parametrize("driver", ["C", "Python"])
+@pytest.mark.parametrize(
+    ("database", "driver"),
+    [("sqlite", "C"), ("postgresql", "C"), ("mariadb", "C"), ("mariadb", "Python")],
+    indirect=["database"],
+)
 def test_a_view_that_waits_for_a_lock_blocks_no_other(make_shop, url, sandbox, background, driver):
     shop = make_shop(url if driver == "C" else url.replace("mysqldb", "pymysql"))
     shop.submit()

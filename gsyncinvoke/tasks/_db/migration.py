@@ -97,6 +97,9 @@ def _difference(connection: sa.Connection, dialect: sa.Dialect) -> Iterator[Any]
     for table in tables.values():
         columns = set(table.c.keys())
         if table.name not in existing:
+            if dialect.name in schema.MYSQL:
+                # Here, because naming it in `schema` would import this dialect for everyone.
+                table.dialect_kwargs[f"{dialect.name}_engine"] = "InnoDB"
             yield CreateTable(table)
         else:
             columns = {each["name"] for each in inspector.get_columns(table.name, namespace)}

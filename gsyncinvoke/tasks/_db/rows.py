@@ -1,11 +1,12 @@
 """Adding a task's row and reading it, and the statements that differ between the databases."""
 
+import functools
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from ..._core.errors import ConfigError
 from .._config import DEFAULT_QUEUE
@@ -37,11 +38,6 @@ _INSERT = CompiledStatement(lambda _: _PLAIN_INSERT)
 _INSERT_AND_NOTIFY = _PLAIN_INSERT.returning(
     tasks.c.id, sa.cast(sa.func.pg_notify(sa.bindparam("channel", type_=sa.Text), ""), sa.Text)
 )
-_INSERTS: dict[str, Any] = {"sqlite": sqlite.insert, "postgresql": postgresql.insert}
-_INSERT_UNLESS_KEY = {
-    name: insert(tasks).values(_NEW).on_conflict_do_nothing(index_elements=["open_key"])
-    for name, insert in _INSERTS.items()
-}
 _WITH_KEY = sa.select(tasks.c.id).where(tasks.c.open_key == sa.bindparam("key"))
 # Room in a packet for the statement around a value.
 _STATEMENT_SIZE = 2**14
@@ -127,7 +123,7 @@ def insert(connection: sa.Connection, row: dict[str, Any], **options: Any) -> in
                 # A locking read sees past the transaction's snapshot.
                 found = execute(_WITH_KEY.with_for_update(read=True), {"key": key}).scalar()
         else:
-            result = execute(_INSERT_UNLESS_KEY[dialect], values)
+            result = execute(_insert_unless_key(dialect), values)
             if result.rowcount and result.inserted_primary_key and result.inserted_primary_key[0]:
                 return int(result.inserted_primary_key[0])
             found = execute(_WITH_KEY, {"key": key}).scalar()
@@ -135,11 +131,23 @@ def insert(connection: sa.Connection, row: dict[str, Any], **options: Any) -> in
             return int(found)
 
 
+def _insert_into(table: sa.Table, dialect: str) -> Any:
+    """The engine has imported its own dialect. The others would slow down every start."""
+    package = "mysql" if dialect in MYSQL else dialect
+    return sys.modules[f"sqlalchemy.dialects.{package}"].insert(table)
+
+
+@functools.cache
+def _insert_unless_key(dialect: str) -> Any:
+    statement = _insert_into(tasks, dialect).values(_NEW)
+    return statement.on_conflict_do_nothing(index_elements=["open_key"])
+
+
 def insert_if_missing(connection: sa.Connection, table: sa.Table, values: dict[str, Any]) -> None:
     if (dialect := connection.dialect.name) in MYSQL:
         connection.execute(table.insert().prefix_with("IGNORE").values(values))
     else:
-        connection.execute(_INSERTS[dialect](table).values(values).on_conflict_do_nothing())
+        connection.execute(_insert_into(table, dialect).values(values).on_conflict_do_nothing())
 
 
 def insert_or_add(
@@ -151,7 +159,7 @@ def insert_or_add(
 ) -> None:
     """Where a row with that key exists, only add to some of its columns and replace some."""
     is_mysql = connection.dialect.name in MYSQL
-    statement: Any = (mysql.insert if is_mysql else _INSERTS[connection.dialect.name])(table)
+    statement = _insert_into(table, connection.dialect.name)
     given = statement.inserted if is_mysql else statement.excluded
     changes = {name: table.c[name] + given[name] for name in added}
     changes.update((name, given[name]) for name in replaced)

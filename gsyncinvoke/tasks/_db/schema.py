@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
 from sqlalchemy.sql.expression import FunctionElement
@@ -55,6 +54,15 @@ class _Utf8Bytes(sa.TypeDecorator[str]):
         return None if value is None else value.decode(errors="replace")
 
 
+class _MediumText(sa.Text):
+    """MySQL's TEXT holds only 64 KiB."""
+
+
+@compiles(_MediumText)
+def _compile_medium_text(*_: Any, **options: Any) -> str:
+    return "MEDIUMTEXT"
+
+
 class Stage(enum.IntEnum):
     """What a task waits for, beside its status. `states` has the meanings.
 
@@ -82,14 +90,13 @@ PRUNED = "pruned"
 
 _LABEL = sa.String(LONGEST_LABEL).with_variant(_Utf8Bytes(4 * LONGEST_LABEL), *MYSQL)
 _STATUS = sa.String(16)
-_JSON = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
+_JSON = sa.Text().with_variant(_MediumText(), *MYSQL)
 
 metadata = sa.MetaData()
 
 
 def _table(name: str, *columns: Any, **options: Any) -> sa.Table:
-    engines: dict[str, Any] = {f"{dialect}_engine": "InnoDB" for dialect in MYSQL}
-    return sa.Table(f"gsyncinvoke_{name}", metadata, *columns, **engines, **options)
+    return sa.Table(f"gsyncinvoke_{name}", metadata, *columns, **options)
 
 
 def _counts(*names: str, default: str = "0") -> list[sa.Column[int]]:
@@ -333,7 +340,7 @@ INDEXES = {
     "by_owner": Index("owner, counted, id", _OWNED),
     "by_owner_name": Index("owner, name, counted, id", _OWNED),
     "by_queue": Index("queue, counted, id", f"{_COUNTED} AND queue <> '{DEFAULT_QUEUE}'"),
-    "by_end": Index("counted, ended_at", "counted <> 'pending'"),
+    "by_end": Index("counted, ended_at", "counted <> 'pending' AND ended_at IS NOT NULL"),
     "by_key": Index("task_key, id", "task_key IS NOT NULL"),
     "failed": Index("status, id", HAS_FAILED.condition, HAS_FAILED.name),
     "failures_alike": Index("traceback_id, task_id", table=failures),
