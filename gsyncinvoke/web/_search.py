@@ -184,7 +184,7 @@ class SearchPages:
                 "stats": reports.totals(connection)[0],
                 "groups": reports.groups(connection, _RECENT),
                 "retrying": reports.retrying(connection),
-                "stranded": dispatchers.stranded(connection),
+                "stranded": dict(dispatchers.stranded(connection)),
                 "broken": [row for found in last_failed for row in found if row.ended_at],
                 "schedules": reports.schedules(connection, config.schedules),
                 "now": reports.now(connection),

@@ -55,7 +55,11 @@ def test_a_job_whose_result_cannot_be_stored_is_done(mail):
     shop.dispatcher()
     assert shop.tasks.wait(plain, 60).result == 7
     info = shop.wait_for(odd)
-    assert (info.result, "The job ran" in info.memo, "Counter" in info.memo) == (None, True, True)
+    assert (info.result, "The job ran" in info.memo, "of type int" in info.memo) == (
+        None,
+        True,
+        True,
+    )
     assert (shop.tasks.retry(odd), shop.runs(0)) == (0, Counter([0, 1]))
 
 
@@ -89,17 +93,16 @@ def test_jobs_of_all_names_start_by_priority_and_then_age(mail):
 
 
 @on_sqlite
-def test_a_spread_task_ends_with_its_last_item_while_a_higher_one_waits(mail, sandbox, gate):
+def test_a_spread_task_ends_with_its_last_item_while_a_higher_one_waits(mail, gate):
     shop = mail(job={}, task={"spread": True, "on_end": True}, processes=1)
     low = shop.submit("Mail", n=3, wait=[2])
     shop.dispatcher()
     gate.wait_for()
-    high = shop.tasks.submit("Mail", {"n": 1, "hang": [0]}, priority=100)
+    high = shop.tasks.submit("Mail", {"n": 10_000, "seconds": 0.1}, priority=100)
     gate.open()
     shop.wait_for(low)
     shop.wait_for(shop.tasks.search(name="ended")[0].id)
     wait_until(lambda: shop.tries(high))
-    kill_at_once(sandbox.processes())
 
 
 @pytest.mark.parametrize("threads", [1, 2])

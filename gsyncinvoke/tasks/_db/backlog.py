@@ -18,7 +18,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 from .._config import DEFAULT_QUEUE, QueueConfig
-from .schema import MYSQL, by_index, tasks
+from .schema import MYSQL, SortKey, by_index, tasks
 from .statements import CompiledStatement, number
 
 _PAGE = 8
@@ -27,16 +27,7 @@ _LONGEST_READ = 1024
 Run = Callable[[Callable[[sa.Connection], list[Any]]], list[Any]]
 
 
-class _Name(FunctionElement[str]):
-    """A task's name, sorted as in the index."""
-
-    type = tasks.c.name.type
-    inherit_cache = True
-
-
-@compiles(_Name)
-def _compile_name(_: _Name, compiler: Any, **options: Any) -> str:
-    return 'name COLLATE "C"' if compiler.dialect.name == "postgresql" else "name"
+_NAME = SortKey("name")
 
 
 class _From(FunctionElement[bool]):
@@ -50,13 +41,13 @@ def _compile_from(element: _From, compiler: Any, **options: Any) -> Any:
     name, version = element.clauses
     condition: sa.ColumnElement[bool]
     if compiler.dialect.name in MYSQL:
-        condition = (_Name() > name) | ((_Name() == name) & (tasks.c.version >= version))
+        condition = (name < _NAME) | ((name == _NAME) & (tasks.c.version >= version))
     else:
-        condition = sa.tuple_(_Name(), tasks.c.version) >= sa.tuple_(name, version)
+        condition = sa.tuple_(_NAME, tasks.c.version) >= sa.tuple_(name, version)
     return f"({compiler.process(condition, **options)})"
 
 
-_NAME = sa.bindparam("wanted", type_=tasks.c.name.type)
+_WANTED = sa.bindparam("wanted", type_=tasks.c.name.type)
 _ORDER = tasks.c.priority.desc(), tasks.c.wake_at, tasks.c.id
 _READY = (
     by_index(sa.select(*tasks.c["id", "name", "version", "priority", "wake_at"]), "backlog")
@@ -64,12 +55,12 @@ _READY = (
     .limit(number("most"))
 )
 _SEEK = CompiledStatement(
-    lambda _: _READY.where(_From(_NAME, number("level"))).order_by(
-        _Name(), tasks.c.version, *_ORDER
+    lambda _: _READY.where(_From(_WANTED, number("level"))).order_by(
+        _NAME, tasks.c.version, *_ORDER
     )
 )
 _READ = CompiledStatement(
-    lambda _: _READY.where(_Name() == _NAME, tasks.c.version == number("level")).order_by(*_ORDER)
+    lambda _: _READY.where(_NAME == _WANTED, tasks.c.version == number("level")).order_by(*_ORDER)
 )
 
 

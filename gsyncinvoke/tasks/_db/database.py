@@ -278,6 +278,8 @@ class Database:
 
     def _postgresql_limits(self, scope: str) -> str:
         return (
+            # With old statistics, a search would sort all that match to find the newest few.
+            f"SET {scope} enable_bitmapscan = off; "
             f"SET {scope} lock_timeout = '{_SERVER_LOCK_WAIT}s'; "
             f"SET {scope} idle_in_transaction_session_timeout = '{self._longest_idle}s'"
         )

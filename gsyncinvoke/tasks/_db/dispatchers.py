@@ -79,9 +79,9 @@ def lacking(running: list[dict[str, Any]], task: Any) -> str | None:
     return None
 
 
-def stranded(connection: sa.Connection) -> dict[str, Any]:
-    """For each dispatcher that is `lacking`, the count of the pending tasks that wait for it."""
+def stranded(connection: sa.Connection) -> list[tuple[str, Any]]:
+    """Each is a dispatcher that is `lacking`, and a count of pending tasks that wait for it."""
     query = sa.select(counts).where(counts.c.status == "pending", counts.c.tasks > 0)
     pending = connection.execute(query.limit(_MOST_KINDS)).all()
     running = live(connection) if pending else []
-    return {reason: row for row in pending if (reason := lacking(running, row))}
+    return [(reason, row) for row in pending if (reason := lacking(running, row))]

@@ -148,12 +148,10 @@ def _convert(tasks: sa.Table, counts: sa.Table, has_totals: bool) -> Iterator[An
 
 
 def _create_index(name: str, index: schema.Index, table: sa.Table, dialect: sa.Dialect) -> str:
-    columns, where = index.columns, index.where
+    keys = schema.POSTGRESQL_KEYS if dialect.name == "postgresql" else {"name": "name", "id": "id"}
+    columns, where = index.columns.format_map(keys), index.where
     if dialect.name in schema.MYSQL:
         columns, where = ", ".join(filter(None, [index.first_in_mysql, columns])), ""
-    elif dialect.name == "postgresql" and index is schema.INDEXES["backlog"]:
-        # The order in which Python sorts names.
-        columns = columns.replace("name", 'name COLLATE "C"')
     on = f"{dialect.identifier_preparer.format_table(table)} ({columns})"
     return f"CREATE {'UNIQUE ' * index.is_unique}INDEX {name} ON {on}{where and ' WHERE '}{where}"
 

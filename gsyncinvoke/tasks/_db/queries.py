@@ -16,7 +16,7 @@ from .._model import Filter, ItemFailure, TaskInfo, TaskStatus
 from .._values import from_json, from_milliseconds, not_found
 from . import failures, rows, schema
 from .leases import host_of
-from .schema import Now, Stage, by_index, constant, leases, tasks
+from .schema import Now, SortKey, Stage, by_index, constant, leases, tasks
 
 
 def conditions(wanted: Filter) -> list[Any]:
@@ -48,11 +48,11 @@ def find_ids(
 ) -> list[int]:
     """The newest before that id, or with `after`, the oldest after that one. In that order."""
 
-    def nearest(query: "sa.Select[Any]", task_id: Any, *first: Any) -> "sa.Select[Any]":
+    def nearest(query: "sa.Select[Any]", task_id: Any) -> "sa.Select[Any]":
         if after is not None:
-            return query.where(task_id > after).order_by(*first, task_id).limit(limit)
+            return query.where(task_id > after).order_by(task_id).limit(limit)
         query = query if before is None else query.where(task_id < before)
-        return query.order_by(*(each.desc() for each in (*first, task_id))).limit(limit)
+        return query.order_by(task_id.desc()).limit(limit)
 
     matches, found = sa.select(tasks.c.id).where(*conditions(wanted)), set[int]()
     if wanted.group is not None:
@@ -70,7 +70,7 @@ def find_ids(
         parts = [nearest(by_index(matches, "unswept"), tasks.c.id)]
         for status in TaskStatus if wanted.statuses is None else wanted.statuses:
             query = by_index(matches, index).where(column == constant(TaskStatus(status).value))
-            parts.append(nearest(query, tasks.c.id))
+            parts.append(nearest(query, SortKey("id")))
         # One statement, so that a task is found even while the sweep moves it.
         whole = sa.union_all(*(sa.select(part.subquery()) for part in parts))
         found.update(connection.scalars(whole))

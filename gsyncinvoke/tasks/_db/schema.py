@@ -307,6 +307,27 @@ HAS_FAILED = Flag("has_failed", "fail > 0")
 FLAGS = IS_UNSWEPT, HAS_FAILED
 
 
+#: How PostgreSQL sorts by these columns in our indexes: names as Python does, and ids so that it
+#: cannot use the primary key. It would go back through all newer tasks to find one that matches.
+POSTGRESQL_KEYS = {"name": 'name COLLATE "C"', "id": "(id + 0)"}
+
+
+class SortKey(sa.ColumnElement[Any]):
+    """A task's column, as an index has it if the index names it in braces."""
+
+    inherit_cache = True
+    _traverse_internals = [("name", visitors.InternalTraversal.dp_string)]  # noqa: RUF012
+
+    def __init__(self, name: str) -> None:
+        self.name: str = name
+        self.type = tasks.c[name].type
+
+
+@compiles(SortKey)
+def _compile_sort_key(key: SortKey, compiler: Any, **_: Any) -> str:
+    return POSTGRESQL_KEYS[key.name] if compiler.dialect.name == "postgresql" else key.name
+
+
 class Index(NamedTuple):
     """MySQL ignores `where`, and puts `first_in_mysql` before the columns instead."""
 
@@ -324,7 +345,7 @@ _OWNED = f"{_COUNTED} AND owner IS NOT NULL"
 INDEXES = {
     # For the runners and the sweep.
     "backlog": Index(
-        "is_job, queue, name, version, priority DESC, wake_at, id",
+        "is_job, queue, {name}, version, priority DESC, wake_at, id",
         f"stage = {Stage.READY:d}",
         "stage",
     ),
@@ -335,14 +356,14 @@ INDEXES = {
     "unswept": Index("id", IS_UNSWEPT.condition, IS_UNSWEPT.name),
     "retries_due": Index("task_id, due_at, number", table=retries),
     # For searches. Most go by `counted`, so the sweep updates them for many jobs at once.
-    "by_status": Index("counted, id", _COUNTED),
-    "by_name": Index("name, counted, id", _COUNTED),
-    "by_owner": Index("owner, counted, id", _OWNED),
-    "by_owner_name": Index("owner, name, counted, id", _OWNED),
-    "by_queue": Index("queue, counted, id", f"{_COUNTED} AND queue <> '{DEFAULT_QUEUE}'"),
+    "by_status": Index("counted, {id}", _COUNTED),
+    "by_name": Index("name, counted, {id}", _COUNTED),
+    "by_owner": Index("owner, counted, {id}", _OWNED),
+    "by_owner_name": Index("owner, name, counted, {id}", _OWNED),
+    "by_queue": Index("queue, counted, {id}", f"{_COUNTED} AND queue <> '{DEFAULT_QUEUE}'"),
     "by_end": Index("counted, ended_at", "counted <> 'pending' AND ended_at IS NOT NULL"),
     "by_key": Index("task_key, id", "task_key IS NOT NULL"),
-    "failed": Index("status, id", HAS_FAILED.condition, HAS_FAILED.name),
+    "failed": Index("status, {id}", HAS_FAILED.condition, HAS_FAILED.name),
     "failures_alike": Index("traceback_id, task_id", table=failures),
 }
 

@@ -75,7 +75,7 @@ class _Dispatcher:
         self._announced_at = -math.inf
         self._prune_at = 0.0
         # What pending tasks wait for in vain. The log has had each once.
-        self._stranded: set[str] = set()
+        self._stranded: set[tuple[str, str]] = set()
         self._ticker = schedules.Ticker(self._config)
         self._trouble: str | None = None
         for number in (signal.SIGTERM, signal.SIGQUIT):
@@ -210,11 +210,10 @@ class _Dispatcher:
         return bool(options and options.spread and lease.next_item < lease.total)
 
     def _warn_of_stranded(self) -> None:
-        stranded = self._run(dispatchers.stranded)
-        for reason in stranded.keys() - self._stranded:
-            name = printable(stranded[reason].name)
-            log.warning("%s stays pending. It waits for %s", name, printable(reason))
-        self._stranded = set(stranded)
+        stranded = {(row.name, reason) for reason, row in self._run(dispatchers.stranded)}
+        for name, reason in stranded - self._stranded:
+            log.warning("%s stays pending. It waits for %s", printable(name), printable(reason))
+        self._stranded = stranded
 
     def _prune(self, now: int) -> bool:
         """One step. Returns whether there is more to do."""
