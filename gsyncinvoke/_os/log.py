@@ -1,6 +1,7 @@
 """Logging into the server's error log, in its format, from processes that it knows nothing of."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from select import PIPE_BUF, POLLOUT
 from time import monotonic
 from typing import Any
@@ -133,7 +135,7 @@ class LogFile(logging.Handler):
                 and level > logger.manager.disable
                 and self in root.handlers
                 and _has_default_level(logger)
-                and own_code.is_own(_find_source(logger), roots)
+                and _is_application(_find_source(logger), roots)
             )
 
         logging.Logger.isEnabledFor = is_enabled  # type: ignore[method-assign, assignment]
@@ -181,6 +183,25 @@ def _find_source(logger: logging.Logger) -> str:
     while frame.f_globals is vars(logging) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_filename
+
+
+def _is_application(path: str, roots: Sequence[str]) -> bool:
+    """`pip install --target` puts libraries outside site-packages, even beside the application."""
+    return own_code.is_own(path, roots) and (
+        path.startswith(tuple(roots)) or not _was_installed_by_pip(path)
+    )
+
+
+@functools.cache
+def _was_installed_by_pip(path: str) -> bool:
+    for folder in map(Path, filter(None, sys.path)):
+        if Path(path).is_relative_to(folder):
+            line = b"\n%s," % os.fsencode(Path(path).relative_to(folder))
+            with contextlib.suppress(OSError):
+                records = folder.glob("*.dist-info/RECORD")
+                if any(line in b"\n" + each.read_bytes() for each in records):
+                    return True
+    return False
 
 
 def create_drop_counts(path: str) -> None:

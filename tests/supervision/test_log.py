@@ -103,7 +103,7 @@ def test_a_log_that_nobody_reads_drops_and_counts_records(sandbox, gate, kind):
 
 
 LOGGING = """
-import logging, gsyncinvoke, urllib3
+import logging, gsyncinvoke, urllib3, vendored
 sync = gsyncinvoke.SyncInvoker(workers=1)
 logging.getLogger("quiet").setLevel(logging.WARNING)
 @sync.offload
@@ -117,6 +117,7 @@ def work():
     library.warning("WARNING of the library")
     source = 'import logging; logging.getLogger("unrelated").info("?api_key=secret")'
     exec(compile(source, urllib3.__file__, "exec"), {})
+    vendored.fetch()
     levels = library.getEffectiveLevel(), library.isEnabledFor(logging.INFO)
     logging.getLogger().setLevel(logging.ERROR)
     logging.info("INFO after the application chose a level")
@@ -127,6 +128,10 @@ def work():
 @pytest.mark.quick
 def test_only_the_applications_own_code_logs_at_the_servers_level(sandbox, serve, capfd):
     sandbox.write("speaking.py", LOGGING)
+    # As `pip install --target .` leaves it.
+    fetch = "import logging\ndef fetch(): logging.getLogger(__name__).info('?api_key=secret')"
+    sandbox.write("vendored/__init__.py", fetch)
+    sandbox.write("a_library-1.0.dist-info/RECORD", "vendored/__init__.py,,")
     serve("speaking")
     assert sys.modules["speaking"].work() == (logging.WARNING, False)
     records = [line.partition("] ")[2] for line in capfd.readouterr().err.splitlines()]
