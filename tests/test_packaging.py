@@ -36,10 +36,11 @@ def test_a_wheel_an_sdist_and_a_git_url_each_run_the_quick_start(sandbox):
     sandbox.env["PATH"] = f"{sandbox.path}/empty/bin:/usr/bin:/bin"
     pip = (sys.executable, "-m", "pip", "--python", "empty/bin/python")
     assert write_code(sandbox, "README.rst") == ["app.py"]
-    for package in (wheel, sdist, f"git+file://{source}"):
-        succeed(sandbox, *pip, "install", "--no-compile", package, "flask")
+    # pip removes the files of the last installation first.
+    again = ("--force-reinstall", "--no-deps")
+    for arguments in ((wheel, "flask"), (sdist, *again), (f"git+file://{source}", *again)):
+        succeed(sandbox, *pip, "install", "--no-compile", *arguments)
         check_installation(sandbox)
-        succeed(sandbox, *pip, "uninstall", "--yes", "gsyncinvoke")
 
 
 def check_installation(sandbox):

@@ -261,8 +261,10 @@ own = socket.socketpair()
 def test_a_workers_exit_saves_its_own_writes_and_removes_nothing_shared(sandbox):
     sandbox.write(
         "extra.py",
-        """import sys, tempfile
-if sys.argv == ["gsyncinvoke"]:
+        """import tempfile
+from gsyncinvoke._core import context
+# Not in the probe, which may or may not flush its files before it is killed.
+if context.worker_of:
     folder, file = tempfile.TemporaryDirectory(prefix="model"), tempfile.NamedTemporaryFile()
     journal = open("journal", "a")
     journal.write("imported ")
