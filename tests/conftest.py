@@ -2,6 +2,7 @@ import compileall
 import contextlib
 import gc
 import importlib
+import inspect
 import json
 import shutil
 import signal
@@ -60,6 +61,8 @@ def pytest_collection_modifyitems(items):
         uses = {*item.fixturenames, *(each for each in params if isinstance(each, str))}
         if uses & NOT_QUICK:
             item.add_marker("slow")
+        elif "request" in inspect.signature(item.function).parameters:
+            pass  # It may ask for any fixture while it runs.
         elif "sandbox" not in uses or ("shared" in uses and "serve" not in uses):
             item.add_marker("quick")
 
