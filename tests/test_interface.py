@@ -1,15 +1,19 @@
 """The public surface, which every later release must keep."""
 
+import inspect
 import math
 import re
 import sys
+from pkgutil import iter_modules
 
 import pytest
 from harness import ROOT, defaults
 
 import gsyncinvoke
 import gsyncinvoke.testing
-from gsyncinvoke import ConfigError, Driver, SyncInvoker
+from gsyncinvoke import ConfigError, Driver, SyncInvoker, metrics, tasks, web
+from gsyncinvoke.tasks import TaskQueue
+from gsyncinvoke.tasks._worker.board import CurrentJob
 
 TREE = {
     "Error": "Exception",
@@ -23,6 +27,40 @@ TREE = {
     "MessageTooLarge": "InvokeError",
     "SerializationError": "InvokeError",
     "RemoteError": "InvokeError",
+}
+MEMBERS = {
+    Driver: "action_not_found after_request on_exception on_request on_worker_start on_worker_stop "
+    "request",
+    gsyncinvoke.Integration: "around capture",
+    gsyncinvoke.Request: "action args kwargs on_cancel remaining",
+    SyncInvoker: "ainvoke aoffload asession broadcast invoke offload session worker_info",
+    gsyncinvoke.Worker: "index pid",
+    gsyncinvoke.WorkerInfo: "action busy_for busy_seconds calls errors index is_available pid "
+    "restarts state timeouts",
+    CurrentJob: "id is_cancelled is_last_try name owner progress try_number",
+    tasks.ItemFailure: "error in_doubt item traceback",
+    tasks.Job: "submit using",
+    tasks.Task: "concurrency do id idempotent item_timeout items on_worker_start on_worker_stop "
+    "owner params",
+    tasks.TaskInfo: "created_at ended_at fail hosts id key lock memo modified_at name owner params "
+    "priority progress queue result run_at started_at status success total traceback tries",
+    TaskQueue: "cancel cancel_all failures get job pause prune register resume retry retry_all "
+    "schedule search stats submit wait",
+    tasks.TaskStats: "by_status dispatchers failed_items oldest_pending_seconds",
+}
+RETRIES = {"name": None, "retry_delay": 1.0, "retry_on": (Exception,)}
+OPTIONS = {
+    TaskQueue.job: {**RETRIES, "queue": "default", "result": True},
+    TaskQueue.register: RETRIES,
+    TaskQueue.retry_all: {"name": None, "owner": None, "in_doubt": False},
+    TaskQueue.cancel_all: {"name": None, "owner": None},
+    TaskQueue.search: {"has_failures": False},
+    tasks.Job.using: {
+        **dict.fromkeys(("owner", "key", "run_at", "connection", "lock", "queue")),
+        "priority": 0,
+    },
+    gsyncinvoke.connect: {"temp_dir": None, "server_pid": None},
+    gsyncinvoke.testing.inline: {"driver": None, "run": True},
 }
 
 
@@ -44,13 +82,36 @@ def test_the_public_names():
     assert gsyncinvoke.testing.__all__ == ["inline"]
 
 
+def test_the_public_modules():
+    found = [each.name for p in (gsyncinvoke, tasks, web) for each in iter_modules(p.__path__)]
+    public = [name for name in found if not name.startswith("_")]
+    assert public == ["conf", "django", "metrics", "tasks", "testing", "web"]
+    assert metrics.__all__ == ["PoolCollector", "TaskCollector"]
+    assert web.__all__ == ["dashboard"]
+    # It cannot be imported without Django 6.
+    source = (ROOT / "gsyncinvoke/django.py").read_text()
+    assert re.findall(r"^__all__ = (.*)", source, re.MULTILINE) == ['["Backend"]']
+
+
+@pytest.mark.parametrize("kind", MEMBERS, ids=lambda kind: kind.__name__)
+def test_a_class_has_exactly_these_members(kind):
+    """Users' subclasses of Driver and Task may have any other name, so those two can gain none."""
+    names = {*dir(kind), *inspect.get_annotations(kind)}
+    assert sorted(name for name in names if not name.startswith("_")) == MEMBERS[kind].split()
+
+
+@pytest.mark.parametrize("function", OPTIONS, ids=lambda function: function.__qualname__)
+def test_a_function_has_these_options(function):
+    assert OPTIONS[function].items() <= defaults(function).items()
+
+
 def test_the_error_tree():
     for name, bases in TREE.items():
         assert [base.__name__ for base in getattr(gsyncinvoke, name).__bases__] == bases.split()
 
 
 def test_the_defaults():
-    assert {"fallback": None} | defaults(SyncInvoker) == {
+    assert defaults(SyncInvoker) == {
         "fallback": None,
         "driver": None,
         "name": None,
