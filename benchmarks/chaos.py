@@ -44,7 +44,9 @@ class Run:
         while not self.stop.is_set():
             # A killed web worker takes its requests with it.
             with contextlib.suppress(ConnectionError, HTTPException):
-                outcomes.update(self.server.get("/burst") or {"failed request": 1})
+                # On a busy machine, a burst may end before it has made any call.
+                burst = self.server.get("/burst")
+                outcomes.update({"failed request": 1} if burst is None else burst)
 
     def total(self):
         return sum((Counter(dict(each)) for each in self.outcomes), Counter())
@@ -179,6 +181,9 @@ def run_chaos(calls, faults, seed):
         )
         ledger = words(directory / "ledger")
         outcomes = run.total() + Counter(json.loads((directory / "asyncio-outcomes").read_text()))
+        if "failed request" in outcomes:
+            log = (directory / "log").read_text()
+            print(log[log.find("Exception on /burst") :][:5000], file=sys.stderr)
         transfers = audit(directory)
         late = {kind: lateness(directory / f"late-{kind}") for kind in ("calls", "sleeps")}
     return {
