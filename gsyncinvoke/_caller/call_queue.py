@@ -17,7 +17,7 @@ from .._protocol.runtime import Runtime, drain
 from .._protocol.table import Table
 from .batches import Batch
 from .call import Call
-from .connections import unreachable
+from .connections import stopped, unreachable
 from .sender import Sender
 from .waiters import Listening
 
@@ -143,7 +143,7 @@ class CallQueue:
         return self.busy(f"no worker was free in {call.deadline - call.arrival:.3g} s")
 
     def stopped(self) -> PoolUnavailable:
-        return PoolUnavailable(f"Pool {self._name!r} has stopped. Start its server again.")
+        return stopped(self._name)
 
     def find_outage(self) -> PoolUnavailable | None:
         """For callers that wait. Launches a supervisor, if the generation has lost its own."""

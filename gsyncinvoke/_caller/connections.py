@@ -5,6 +5,7 @@ import resource
 from collections import defaultdict
 from typing import Any
 
+from .._core import context
 from .._core.errors import PoolUnavailable
 from .._protocol.frames import REPLIES, Channel
 from .._protocol.runtime import TEMP_DIR_REMEDY, Runtime, unix_socket
@@ -131,8 +132,24 @@ class Connections:
                     connection.was_used = False
 
 
+def stopped(name: str) -> PoolUnavailable:
+    if _is_connected():
+        return PoolUnavailable(
+            f"Pool {name!r} is not running, because its server is down. Calls will work again "
+            "once the server has started."
+        )
+    return PoolUnavailable(f"Pool {name!r} has stopped. Start its server again.")
+
+
+def _is_connected() -> bool:
+    """Whether this process is inside `connect`."""
+    return any(binding.successor is not None for binding in context.bindings())
+
+
 def unreachable(name: str, directory: str, error: OSError) -> PoolUnavailable:
     if isinstance(error, FileNotFoundError):
+        if _is_connected():
+            return stopped(name)
         return PoolUnavailable(
             f"Pool {name!r} is not running: it has stopped, or something cleaned {directory}. "
             f"Restart or reload the server. {TEMP_DIR_REMEDY}"
