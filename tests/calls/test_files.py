@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import socket
+import sys
 import tempfile
 
 import pytest
@@ -15,6 +16,7 @@ from django.conf import settings as django_settings
 from django.core.files import File
 from django.core.files.uploadedfile import InMemoryUploadedFile, TemporaryUploadedFile
 from harness import freeze, wait_until
+from manual import write_code
 from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
@@ -249,3 +251,21 @@ def test_without_proc_a_file_is_copied(monkeypatch, closing):
     packed, real = codec.pack(codec.encode(sent, LIMIT, "echo")), io.FileIO
     monkeypatch.setattr(io, "FileIO", no_proc)
     assert (closing(codec.unpack(*packed)).read(), sent.tell()) == (b"abc", 3)
+
+
+PACK = """
+import gzip, io, flask
+from archives import pack
+
+app = flask.Flask("logs")
+app.post("/")(lambda: flask.send_file(pack(flask.request.files["log"]), download_name="log.gz"))
+for size in (10, 10**6):
+    reply = app.test_client().post("/", data={"log": (io.BytesIO(bytes(size)), "log")})
+    print(len(gzip.decompress(reply.data)))
+"""
+
+
+def test_the_manuals_upload_and_download(sandbox):
+    write_code(sandbox, "docs/calls.rst")
+    result = sandbox.run(sys.executable, "-c", PACK)
+    assert result.stdout.split() == ["10", "1000000"], result.stderr

@@ -1,3 +1,5 @@
+import queue
+import runpy
 import socket
 import sys
 import threading
@@ -5,6 +7,7 @@ import threading
 import pytest
 import tools
 from harness import Server, lines, wait_until
+from manual import write_code
 from tools import BRIEF
 
 from gsyncinvoke import InvokeTimeout, SerializationError, WorkerLost
@@ -100,3 +103,21 @@ def test_a_thread_that_outlives_its_stream_is_logged_once(serve, capfd, is_joine
     sync = serve(workers=1)
     assert [next(sync.offload(tokens)()) for _ in range(2)] == [sync.invoke().echo(1)] * 2
     assert capfd.readouterr().err.count("started is still running") == (0 if is_joined else 1)
+
+
+def test_the_manuals_token_stream_stops_its_thread(shared, sandbox):
+    def complete():
+        def generate(streamer, stopping_criteria):
+            while not any(is_done([], None) for is_done in stopping_criteria):
+                tokens.put("token")
+            tools.note("stops", "stopped")
+
+        tokens = queue.SimpleQueue()
+        return runpy.run_path(recipe)["stream"](generate, iter(tokens.get, None))
+
+    write_code(sandbox, "docs/models.rst")
+    recipe, sync = str(sandbox.path / "tokens.py"), shared(workers=1, kill_after=1000)
+    assert next(stream := sync.offload(complete)()) == "token"
+    stream.close()
+    sync.invoke().echo("the worker is free")
+    assert lines(sandbox.path / "stops") == ["stopped"]
