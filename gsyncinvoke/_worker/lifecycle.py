@@ -140,6 +140,8 @@ class DriverLifecycle:
             self.hosted.stop()
         except Exception:
             log.exception("%s: on_worker_stop raised", self._label)
+        # The collector may close a file before its buffer is written.
+        child_main.flush_files()
         del self.hosted
         self.has_driver = False
         # The old driver's connections, and their locks, must go before new ones are opened.
