@@ -112,13 +112,13 @@ class BatchedCalls:
     def __init__(
         self,
         queue: _Queue,
-        look: Callable[[Call], bool],
+        update: Callable[[Call], bool],
         conclude: Callable[[Call], Reply],
         abandon: Callable[[Call], None],
     ) -> None:
         """The three functions are the client's, and serve a batch's carrier as any other call."""
         self._queue = queue
-        self._look = look
+        self._update = update
         self._conclude = conclude
         self._abandon = abandon
         # By action and event loop: calls that are not yet in the queue, and so hold nobody up.
@@ -140,7 +140,7 @@ class BatchedCalls:
                 else:
                     yield call.wake_at, ()
                     if call.batch is None:
-                        self._look(call)
+                        self._update(call)
             return (
                 read_answer(call.action, *call.answer)
                 if stage is ANSWERED
@@ -161,7 +161,7 @@ class BatchedCalls:
                 return self._flush(call)
             if len(filling) > 1 and not batching.max_wait:
                 return
-        # Half of a budget is always left for the run.
+        # At least half of the budget is left for the run.
         until = call.arrival + min(batching.max_wait, call.budget / 2)
         yield until, ()
         while call in filling and monotonic() < until:
@@ -197,7 +197,7 @@ class BatchedCalls:
     def _read(self, batch: Batch) -> None:
         carrier = batch.carrier
         try:
-            if self._look(carrier):
+            if self._update(carrier):
                 batch.turn_back()
             elif carrier.stage is not SENT and carrier.stage is not DISCONNECTED:
                 batch.answer(*self._conclude(carrier))

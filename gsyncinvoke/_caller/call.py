@@ -24,7 +24,7 @@ _EXIT_RECORD_TIMEOUT = 1.0
 _EXIT_RECORD_INTERVAL = 0.002
 
 
-class Stage(enum.Enum):
+class CallStage(enum.Enum):
     """Where a call is."""
 
     UNSENT = "No worker has it. It waits for one"
@@ -37,7 +37,7 @@ class Stage(enum.Enum):
     CLOSED = "Its caller has no more use for it"
 
 
-UNSENT, SENT, DISCONNECTED, HELD, ANSWERED, TOO_LATE, FAILED, CLOSED = Stage
+UNSENT, SENT, DISCONNECTED, HELD, ANSWERED, TOO_LATE, FAILED, CLOSED = CallStage
 
 
 class Call:

@@ -18,7 +18,7 @@ from .._protocol.table import Table
 from .batches import Batch
 from .call import Call
 from .connections import stopped, unreachable
-from .sender import Sender
+from .sender import CallSender
 from .waiters import Listening
 
 # How often to look for stalled processes. The timer runs only while callers wait.
@@ -58,7 +58,7 @@ class CallQueue:
         self._runtime = Runtime(binding.directory)
         self.table = table
         self.directory = binding.directory
-        self.sender = Sender(self._runtime, number, table)
+        self.sender = CallSender(self._runtime, number, table)
         self.connections = self.sender.connections
         self.run_times = RunTimes()
         self.calls: OrderedDict[Call, None] = OrderedDict()
@@ -227,7 +227,7 @@ class CallQueue:
             self._refuse(call, make_error())
 
     def _publish(self) -> None:
-        """After every change of the queue. A closed one may have lost its entry to another."""
+        """Call it after every change. Once closed, the queue no longer owns its entry."""
         if not self.is_closed:
             oldest = next(iter(self.calls)).arrival if self.calls else 0.0
             slots.publish_waiting(self.table, self._entry, len(self.calls), oldest)

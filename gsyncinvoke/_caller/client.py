@@ -31,7 +31,7 @@ class Client:
         self.table = Table(self.runtime.table(number))
         self._batching = self.runtime.read_batching(number)
         self._queue = CallQueue(binding, name, number, self.table)
-        self._batched = BatchedCalls(self._queue, self._look, self._conclude, self.abandon)
+        self._batched = BatchedCalls(self._queue, self._update, self._conclude, self.abandon)
 
     def perform(self, call: Call, start_timeout: float | None = None) -> Steps[Reply]:
         """`start_timeout` is for a call to one slot: see `SlotRequest`."""
@@ -52,7 +52,7 @@ class Client:
                     yield call.wake_at, ()
                 else:
                     return self._conclude(call)
-                needs_worker = self._look(call)
+                needs_worker = self._update(call)
         except BaseException:
             queue.leave(call)
             self.abandon(call)
@@ -65,7 +65,7 @@ class Client:
         connection = call.connection
         assert connection is not None
         try:
-            body, size = connection.stage(payload)
+            body, size = connection.prepare(payload)
             name = action.encode("utf-8", "replace")
             connection.send(request_header(size, kind, call.ticket, 0, 0, 0, name) + body)
         except ConnectionError:
@@ -101,7 +101,7 @@ class Client:
         self.is_closed = True
         self._queue.disown()
 
-    def _look(self, call: Call) -> bool:
+    def _update(self, call: Call) -> bool:
         """Tell the call what has happened. Returns whether it has come back unstarted."""
         # Read before the socket, so that a reply that came in time is never missed.
         now = monotonic()

@@ -49,8 +49,11 @@ class Connection(Channel):
 
 
 class Connections:
-    """Threads must take turns at `take`. Every other step is atomic under the GIL, so a finalizer
-    may call `drop`."""
+    """One process's connections to one pool.
+
+    Only one thread may be in `take` at a time. Every other step is atomic under the GIL, so a
+    finalizer may call `drop`.
+    """
 
     def __init__(self, runtime: Runtime, number: int, table: Table) -> None:
         self._runtime = runtime

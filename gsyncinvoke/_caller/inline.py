@@ -33,7 +33,7 @@ from .waiters import Steps
 _inside: ContextVar[tuple["Inline", ...]] = ContextVar("gsyncinvoke_inline", default=())
 
 
-class _StandIn:
+class _InlineWorker:
     """A driver that stands in for a worker process."""
 
     def __init__(
@@ -53,7 +53,7 @@ class _StandIn:
         self.hosted = HostedDriver(*self._arguments, context, _is_method_or_mock)
 
     def stop(self) -> None:
-        """For when no caller is there to take the error."""
+        """Logs an error of the stop hook, since there is no caller to raise it to."""
         try:
             self.hosted.stop()
         except Exception:
@@ -68,9 +68,9 @@ class Inline:
         self._definition = definition
         self._limit = definition.settings.max_message_size
         self._driver = driver
-        self._workers: list[_StandIn] = []
+        self._workers: list[_InlineWorker] = []
         self._is_retired = False
-        self._held: dict[Call, _StandIn] = {}
+        self._held: dict[Call, _InlineWorker] = {}
         self._add_worker()
 
     def perform(self, call: Call) -> Steps[Reply]:
@@ -138,11 +138,11 @@ class Inline:
             if pid == os.getpid() and not worker.is_busy:
                 worker.stop()
 
-    def _add_worker(self) -> _StandIn:
+    def _add_worker(self) -> _InlineWorker:
         definition = self._definition
         if (driver := self._driver) is not None:
             definition = replace(definition, factory=lambda: driver)
-        worker = _StandIn(definition, len(self._workers), (*_inside.get(), self))
+        worker = _InlineWorker(definition, len(self._workers), (*_inside.get(), self))
         self._workers.append(worker)
         return worker
 
@@ -177,7 +177,7 @@ class Inline:
     def _load(self, payload: Payload, action: str, *, is_result: bool) -> Any:
         data, files = codec.pack(payload)
         if files:
-            # A worker drops a call's files without closing them, and nobody hears of that there.
+            # A call's files are closed by being dropped. A real worker shows no warning for that.
             warnings.filterwarnings("ignore", "", ResourceWarning, r"gsyncinvoke\.|tempfile")
         try:
             return codec.unpack(data, files)

@@ -225,7 +225,7 @@ class SyncInvoker(Generic[D]):
         return caller
 
     def _falls_back(self) -> bool:
-        """In a web worker, a call that blocks is the very thing to avoid."""
+        """Never in a gunicorn worker, where an inline call would block every request."""
         server = os.environ.get("SERVER_SOFTWARE", "")
         is_gunicorn = "gunicorn.arbiter" in sys.modules and server.startswith("gunicorn")
         return self._fallback is not None and not context.bindings() and not is_gunicorn

@@ -32,8 +32,8 @@ def pick_slots(table: Table) -> Iterator[list[int]]:
         yield [turn % (table.size[0] or 1)] * _RUN
 
 
-class Sender:
-    """Sends one process's calls to one pool. Threads must take turns at it.
+class CallSender:
+    """Sends one process's calls to one pool. Only one thread may use it at a time.
 
     It has that process's entry in the table, under a lock that the kernel gives up when the
     process dies, and the socket by which others wake the process.
@@ -62,7 +62,7 @@ class Sender:
         `slot` is tried first. Another is tried only if the call may go to any.
         """
         if slot is None:
-            # An interrupt that lands inside the generator ends it.
+            # The default is for a generator that an interrupt has ended.
             slot = next(self._first_choices, 0)
         if (ticket := slots.claim(self._table, slot)) and self.send_claimed(call, slot, ticket):
             return True
@@ -87,7 +87,7 @@ class Sender:
         try:
             try:
                 connection = connection or self.connections.take(slot, now)
-                body = payload if type(payload) is bytes else connection.stage(payload)[0]
+                body = payload if type(payload) is bytes else connection.prepare(payload)[0]
                 connection.send(header + body)
             except (ConnectionError, BlockingIOError):
                 if connection is None:
@@ -95,7 +95,7 @@ class Sender:
                 # The worker may only have dropped that connection, or be releasing its buffer.
                 self.connections.drop(connection)
                 connection = self.connections.connect(slot)
-                connection.send(header + connection.stage(payload)[0])
+                connection.send(header + connection.prepare(payload)[0])
         except BaseException as error:
             if connection is not None:
                 self.connections.drop(connection)
@@ -114,7 +114,7 @@ class Sender:
             self.connections.drop(connection)
             return False
         if size > INLINE_LIMIT:
-            # The caller may now change what the pieces point into. The shared buffer has the call.
+            # The pieces point into the caller's arguments. A resend uses the shared buffer's copy.
             call.payload = Parcel([], size, payload.files)  # type: ignore[union-attr]
         call.connection = connection
         call.sent(ticket, pid, deadline)
@@ -127,7 +127,7 @@ class Sender:
         wake(self.wakeup_socket, self._runtime.worker_wakeup(self._number, slot))
 
     def release_entry(self) -> None:
-        """Never late: closing the file would also drop the lock of this process's next entry."""
+        """Do this before taking another entry: closing the file drops all our locks on it."""
         if self._entries >= 0:
             native.close(self._entries)
             self._entries = -1

@@ -61,7 +61,7 @@ def stream_of(transport: Transport, call: Call, number: int) -> RemoteStream:
         return (yield from transport.resume(call, NEXT, action, payload))
 
     stream = RemoteStream(step, lambda: transport.abandon(call))
-    # A WSGI server closes every response.
+    # Only asyncio servers need this. A WSGI server closes every response.
     if "asyncio" in sys.modules and native.current_hub() is None:
         _collector.watch(stream)
     return stream
@@ -179,7 +179,7 @@ class AsyncStream:
 
 # Sessions
 
-# Those that this greenlet, thread or asyncio task has opened. Some may have ended.
+# The sessions that this greenlet, thread or asyncio task has opened. Some may have ended.
 _opened: ContextVar[tuple["Session", ...]] = ContextVar("gsyncinvoke_sessions", default=())
 
 

@@ -58,7 +58,7 @@ class SlotRequest:
                 call.time_passed(monotonic())
 
     def _has_gone(self, incarnation: int) -> bool:
-        """One that was starting when the call arrived is awaited: it may have read old data."""
+        """A worker that is still starting has not gone. It may hold old data, so it is awaited."""
         table, slot = self._table, self._slot
         return table.incarnation[slot] != incarnation or table.state[slot] == State.EMPTY
 

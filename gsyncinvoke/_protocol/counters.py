@@ -6,7 +6,7 @@ from typing import Literal
 
 from .table import ACTIONS, BINS, BUCKETS, LOCKED, NAME_BYTES, Table
 
-Outcome = Literal["ok", "error", "timeout", "lost"]
+CallOutcome = Literal["ok", "error", "timeout", "lost"]
 
 OTHER_ACTIONS = ACTIONS - 1
 _REMEMBERED_NAMES = 1024
@@ -35,7 +35,7 @@ class Counters:
                 ("lost", table.lost, table.action_errors),
             )
         }
-        # What is both shown and counted, if that is one action.
+        # The action that the slot shows and counts, or None if those two may differ.
         self._action: bytes | None = None
         self._numbers: dict[bytes, int] = {}
 
@@ -54,13 +54,13 @@ class Counters:
         table.action_length[self._slot] = len(action)
         self._action = None
 
-    def end_call(self, outcome: Outcome, ran: float) -> None:
+    def end_call(self, outcome: CallOutcome, ran: float) -> None:
         cells, action_cells = self._outcomes[outcome]
         cells[0] += 1
         self._action_seconds[number := self._action_number[0]] += ran
         action_cells[number] += 1
 
-    def end_batch(self, outcomes: list[Outcome], ran: float) -> None:
+    def end_batch(self, outcomes: list[CallOutcome], ran: float) -> None:
         """Each caller's call counts, and the run's time is shared among them."""
         self._calls[0] += len(outcomes) - 1
         for outcome in outcomes:

@@ -74,7 +74,7 @@ class _Unpickler(pickle.Unpickler):
         return self._members[index]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ErrorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """By default an exception is rebuilt as ``cls(*args)``, which fails or garbles the message
     whenever ``__init__`` takes anything but ``args``. This goes round ``__init__``."""
 
@@ -122,7 +122,7 @@ class _Salvage:
         self.dropped: list[str] = []
 
     def dumps(self, value: object, limit: int) -> bytes:
-        _Pickler(pieces := Pieces(limit), self._indexes).dump(value)
+        _ErrorPickler(pieces := Pieces(limit), self._indexes).dump(value)
         # A value can pickle and then fail to load.
         loads(data := b"".join(pieces), self._members)
         return data

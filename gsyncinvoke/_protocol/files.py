@@ -158,7 +158,7 @@ class _Spilled:
 
 
 def _rebuild(kind: Any, state: dict[str, Any]) -> Any:
-    """Pickle's own way asks the empty wrapper for a name that it would pass on to its file."""
+    """Pickle would look up `__setstate__`, and the empty wrapper's `__getattr__` would recurse."""
     wrapper = kind.__new__(kind)
     vars(wrapper).update(state)
     return wrapper

@@ -89,7 +89,7 @@ class Channel:
         self._incoming_files: list[Descriptor] = []
         self._outgoing_files: Sequence[Descriptor] = ()
 
-    def stage(self, payload: Payload) -> tuple[bytes, int]:
+    def prepare(self, payload: Payload) -> tuple[bytes, int]:
         """Prepare the next `send`. Returns what follows its header, and the size for the header."""
         if isinstance(payload, bytes):
             return payload, len(payload)
@@ -187,7 +187,7 @@ class Channel:
             self.buffer.mark_read()
 
     def drop_files(self) -> None:
-        """Those of the last frame. An error's traceback may still hold the list."""
+        """Close the last frame's files. It clears the list, which a traceback may still hold."""
         self._incoming_files.clear()
 
     def has_data(self) -> bool:

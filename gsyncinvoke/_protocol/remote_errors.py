@@ -47,7 +47,7 @@ def encode(error: BaseException, limit: int, *, may_have_run: bool) -> Payload:
 def decode(message: tuple[PackedError, bool]) -> Exception:
     error = _unpack(message[0], {})
     if isinstance(error, InvokeError):
-        # Its own value speaks of another call, if the method let another pool's error through.
+        # The error may be from a nested call to another pool, and have that call's value.
         _set(error, "may_have_run", message[1])
     return error
 

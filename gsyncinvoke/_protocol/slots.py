@@ -130,7 +130,7 @@ def find_exit(table: Table, incarnation: int) -> ExitRecord | None:
 
 
 def is_idle_and_due(table: Table, slot: int, now: float) -> bool:
-    """Whether the slot is idle, and no claimant has an excuse for not having sent its call."""
+    """Whether the slot is idle, and no claimant is still copying a large call."""
     return table.state[slot] == IDLE and table.writing_until[slot] < now
 
 

@@ -38,7 +38,7 @@ NO_DEBUGGER = (
 _LAST_ASK = 0.02
 
 # A reply that is ready to send: its kind, what follows its header, and the size of its pickle.
-Staged = tuple[int, bytes, int]
+ReadyReply = tuple[int, bytes, int]
 
 
 class CallHandler:
@@ -59,7 +59,7 @@ class CallHandler:
 
     def run(
         self, hosted: HostedDriver, channel: Channel, ticket: int, name: bytes, waited: float
-    ) -> Staged:
+    ) -> ReadyReply:
         """Returns the last reply."""
         if self._watches_caller:
             self._alarm.canceller.watch(channel)
@@ -70,7 +70,7 @@ class CallHandler:
         if message[1] is BATCH:
             return self._run_batch(hosted, channel, message[0], message[2], waited)
         # An error kept in a local would keep this frame, and so the arguments, in a cycle.
-        reply = self._stage(hosted, channel, message[0], hosted.start(message, waited))
+        reply = self._prepare(hosted, channel, message[0], hosted.start(message, waited))
         if not hosted.is_pinned:
             return reply
         del message
@@ -83,7 +83,7 @@ class CallHandler:
         action: str,
         calls: list[Packed],
         waited: float,
-    ) -> Staged:
+    ) -> ReadyReply:
         batch = BatchRun(action, self._limit)
         try:
             self._alarm.run(batch.load, calls)
@@ -102,8 +102,8 @@ class CallHandler:
             return self._fail(channel, action, error, may_have_run=True)
 
     def _serve_steps(
-        self, hosted: HostedDriver, channel: Channel, ticket: int, name: bytes, reply: Staged
-    ) -> Staged:
+        self, hosted: HostedDriver, channel: Channel, ticket: int, name: bytes, reply: ReadyReply
+    ) -> ReadyReply:
         """The rest of a stream or a session. Each reply but the last keeps the worker."""
         older_threads = set(sys._current_frames())
         while hosted.is_pinned:
@@ -124,7 +124,9 @@ class CallHandler:
                 self._warn_of_threads(name, older_threads)
         return reply
 
-    def _take_step(self, hosted: HostedDriver, channel: Channel, kind: int, name: bytes) -> Staged:
+    def _take_step(
+        self, hosted: HostedDriver, channel: Channel, kind: int, name: bytes
+    ) -> ReadyReply:
         if self._watches_caller and kind != ABORT:
             self._alarm.canceller.watch(channel)
         if kind == CALL:
@@ -137,7 +139,7 @@ class CallHandler:
         except codec.PICKLE_ERRORS as error:
             return self._refuse_unloaded(channel, name, error)
         action = name.decode(errors="replace")
-        return self._stage(hosted, channel, action, hosted.resume(kind, value))
+        return self._prepare(hosted, channel, action, hosted.resume(kind, value))
 
     def _offer(self, channel: Channel, reply: bytes) -> RequestHeader | None:
         """Send a reply, and return the caller's next frame if it comes in time."""
@@ -162,7 +164,9 @@ class CallHandler:
                 name.decode(errors="replace"),
             )
 
-    def _stage(self, hosted: HostedDriver, channel: Channel, action: str, reply: Reply) -> Staged:
+    def _prepare(
+        self, hosted: HostedDriver, channel: Channel, action: str, reply: Reply
+    ) -> ReadyReply:
         kind, value = reply
         if kind == FAILURE:
             return self._fail(channel, action, value, may_have_run=hosted.has_started)
@@ -176,7 +180,7 @@ class CallHandler:
                 hosted.resume(ABORT, None)
             return self._fail(channel, action, error, may_have_run=True)
 
-    def _refuse_unloaded(self, channel: Channel, name: bytes, error: BaseException) -> Staged:
+    def _refuse_unloaded(self, channel: Channel, name: bytes, error: BaseException) -> ReadyReply:
         action = name.decode(errors="replace")
         if isinstance(error, DeadlineReached):
             channel.skip()
@@ -187,7 +191,7 @@ class CallHandler:
 
     def _fail(
         self, channel: Channel, action: str, error: BaseException, *, may_have_run: bool
-    ) -> Staged:
+    ) -> ReadyReply:
         # What pdb.set_trace() raises when it has no terminal.
         if type(error) is getattr(sys.modules.get("bdb"), "BdbQuit", None):
             error = ConfigError(NO_DEBUGGER).with_traceback(error.__traceback__)
@@ -196,12 +200,12 @@ class CallHandler:
             return FAILURE, *_write(channel, payload, action)
         except MessageTooLarge as problem:
             payload = remote_errors.encode(problem, INLINE_LIMIT, may_have_run=may_have_run)
-            return FAILURE, *channel.stage(payload)
+            return FAILURE, *channel.prepare(payload)
 
 
 def _write(channel: Channel, payload: Payload, action: str) -> tuple[bytes, int]:
     try:
-        return channel.stage(payload)
+        return channel.prepare(payload)
     except OSError as error:
         raise MessageTooLarge(
             f"There is no room for the result of {action!r}: {error}. Send less at a time."

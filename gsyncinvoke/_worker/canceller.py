@@ -45,7 +45,7 @@ class Canceller:
         self._wakeup = native.make_wakeup_lock()
         self._wake_at = math.inf
         self._cancelled_at = math.inf
-        # Each with whether it is repeated.
+        # Each callback, and whether it is repeated.
         self._callbacks: list[tuple[Callback, bool]] = []
         self._caller: Channel | None = None
         self._record = logging.LogRecord(

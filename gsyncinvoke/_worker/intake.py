@@ -55,7 +55,7 @@ class Intake:
             self._poller.register(fd, POLLIN)
         self._channels: dict[int, Channel] = {}
         self._half_frames: dict[Channel, float] = {}
-        # Each with the time at which its call was made.
+        # The callers that have sent ASK, each with the time at which its call was made.
         self._asks: deque[tuple[Channel, float]] = deque()
         self._granted: Channel | None = None
 
@@ -100,7 +100,7 @@ class Intake:
             except ConnectionError:
                 self.drop(channel)
                 continue
-            # Its kind and its ticket.
+            # header[2:4] is the frame's kind and ticket.
             if header and not call and header[2:4] == (CALL, self._table.ticket[self._slot]):
                 call = channel, header
             else:
@@ -123,14 +123,14 @@ class Intake:
         return True
 
     def drop(self, channel: Channel) -> None:
-        """A call's channel may be dropped again, when its number is already another's."""
+        """A channel may be dropped twice, and another may have its descriptor by then."""
         if self._channels.get(channel.fd) is channel:
             self._poller.unregister(channel.fd)
             del self._channels[channel.fd]
         channel.close()
 
     def buffers(self) -> list[SharedBuffer]:
-        """Those that hold memory."""
+        """The shared buffers that hold memory."""
         buffers = (channel.buffer for channel in self._channels.values())
         return [each for each in buffers if each is not None and each.holds_memory()]
 
@@ -183,7 +183,7 @@ class Intake:
         return bool(asks) and (first < 0 or asks[0][1] <= table.oldest[first])
 
     def _grant(self, ticket: int) -> bool:
-        """False if the first that has asked has gone since."""
+        """Give the slot to the caller that asked first. False if that caller has gone."""
         channel = self._asks.popleft()[0]
         if self.send(channel, reply_header(0, GRANT, ticket, 0, 0)):
             self._granted = channel

@@ -2,16 +2,18 @@
 
 import gc
 import os
+import resource
 import sys
 import weakref
 from time import monotonic
 
+import psutil
+
 from .._core.errors import ConfigError
 from .._os.control_socket import ControlSocket
 from .._os.log import log
-from .._os.memory import MemoryGauge
 from .._protocol import slots
-from .._protocol.counters import Counters, Outcome
+from .._protocol.counters import CallOutcome, Counters
 from .._protocol.files import received_files
 from .._protocol.frames import (
     EXPIRED,
@@ -47,7 +49,9 @@ class _ServingLoop:
         self._slot = config.slot
         self._settings = config.settings
         self._label = config.label(os.getpid())
-        self._memory = MemoryGauge(config.settings.max_memory or 0, private=config.settings.preload)
+        self._memory = _MemoryGauge(
+            config.settings.max_memory or 0, private=config.settings.preload
+        )
         self._table = Table(config.runtime.table(config.number))
         self._cells = slots.WorkerSlot(self._table, config.slot)
         self._cells.set_pid(os.getpid())
@@ -209,11 +213,36 @@ class _ServingLoop:
         self._intake.close()
 
 
+class _MemoryGauge:
+    """This process's resident memory, or with `private` only what it shares with no other."""
+
+    def __init__(self, limit: int, *, private: bool) -> None:
+        self._process = psutil.Process()
+        self._limit = limit
+        self._is_private = private
+        # At the last exact reading.
+        self._private = self._resident = self._faults = 0
+
+    def read(self) -> int:
+        """Bytes. A result within the limit may be too high."""
+        resident: int = self._process.memory_info().rss
+        if resident <= self._limit or not self._is_private:
+            return resident
+        # An exact reading takes milliseconds. Memory becomes private only through a page fault.
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        copied = (faults - self._faults) * resource.getpagesize()
+        if (at_most := self._private + max(0, resident - self._resident) + copied) <= self._limit:
+            return at_most
+        self._private = self._process.memory_full_info().uss
+        self._resident, self._faults = resident, faults
+        return self._private
+
+
 def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
     raise ConfigError(NO_DEBUGGER)
 
 
-def _outcome(alarm: Alarm, kind: int) -> Outcome:
+def _outcome(alarm: Alarm, kind: int) -> CallOutcome:
     return "timeout" if alarm.timed_out else "error" if kind == FAILURE else "ok"
 
 

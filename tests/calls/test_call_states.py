@@ -6,7 +6,7 @@ import time
 import pytest
 
 from gsyncinvoke import InvokeTimeout, WorkerLost
-from gsyncinvoke._caller.call import MARGIN, Call, Stage
+from gsyncinvoke._caller.call import MARGIN, Call, CallStage
 from gsyncinvoke._core.settings import Settings
 from gsyncinvoke._protocol import frames
 from gsyncinvoke._protocol.codec import NOTHING
@@ -32,9 +32,9 @@ def reply(kind, flags=0, ticket=TICKET):
 def test_an_unsent_call_waits_until_its_deadline():
     call = make_call()
     call.time_passed(104.9)
-    assert (call.stage, call.wake_at) == (Stage.UNSENT, 105.0)
+    assert (call.stage, call.wake_at) == (CallStage.UNSENT, 105.0)
     call.time_passed(105.0)
-    assert call.stage is Stage.TOO_LATE
+    assert call.stage is CallStage.TOO_LATE
 
 
 def test_with_a_queue_timeout_the_budget_starts_at_the_send(shared):
@@ -48,7 +48,7 @@ def test_with_a_queue_timeout_the_budget_starts_at_the_send(shared):
 def test_a_sent_call_waits_a_margin_longer_for_the_workers_own_answer():
     call = sent_call()
     call.time_passed(105.0)
-    assert (call.stage, call.wake_at) == (Stage.SENT, 105.0 + MARGIN)
+    assert (call.stage, call.wake_at) == (CallStage.SENT, 105.0 + MARGIN)
     call.time_passed(105.0 + MARGIN)
     assert (type(call.error), call.error.may_have_run) == (InvokeTimeout, True)
 
@@ -56,13 +56,13 @@ def test_a_sent_call_waits_a_margin_longer_for_the_workers_own_answer():
 @pytest.mark.parametrize(
     ("frame", "stage"),
     [
-        (reply(frames.VALUE), Stage.ANSWERED),
-        (reply(frames.FAILURE), Stage.ANSWERED),
-        (reply(frames.STREAM, frames.PINNED), Stage.HELD),
-        (reply(frames.STALE), Stage.UNSENT),
-        (reply(frames.EXPIRED), Stage.TOO_LATE),
-        (reply(frames.VALUE, ticket=TICKET + 1), Stage.FAILED),
-        (reply(frames.STALE, ticket=TICKET - 1), Stage.FAILED),
+        (reply(frames.VALUE), CallStage.ANSWERED),
+        (reply(frames.FAILURE), CallStage.ANSWERED),
+        (reply(frames.STREAM, frames.PINNED), CallStage.HELD),
+        (reply(frames.STALE), CallStage.UNSENT),
+        (reply(frames.EXPIRED), CallStage.TOO_LATE),
+        (reply(frames.VALUE, ticket=TICKET + 1), CallStage.FAILED),
+        (reply(frames.STALE, ticket=TICKET - 1), CallStage.FAILED),
     ],
 )
 def test_what_a_frame_leads_to(frame, stage):
@@ -74,12 +74,12 @@ def test_what_a_frame_leads_to(frame, stage):
 def test_a_lost_connection_is_retried_only_on_proof_that_the_call_never_began():
     call = sent_call()
     call.disconnected(102.0, TICKET - 1)
-    assert (call.stage, call.wake_at) == (Stage.UNSENT, 105.0)
+    assert (call.stage, call.wake_at) == (CallStage.UNSENT, 105.0)
 
-    for last_started, stage in ((TICKET - 1, Stage.UNSENT), (TICKET, Stage.FAILED)):
+    for last_started, stage in ((TICKET - 1, CallStage.UNSENT), (TICKET, CallStage.FAILED)):
         call = sent_call()
         call.disconnected(102.0, TICKET + 5)
-        assert call.stage is Stage.DISCONNECTED
+        assert call.stage is CallStage.DISCONNECTED
         call.exit_recorded(ExitRecord(-11, last_started))
         assert call.stage is stage
     assert (type(call.error), call.error.pid, call.error.exit_code) == (WorkerLost, 4321, -11)
@@ -89,7 +89,7 @@ def test_a_lost_connection_is_retried_only_on_proof_that_the_call_never_began():
 def test_the_wait_for_an_exit_record_has_a_bound(lost_at, given_up_at):
     call = sent_call()
     call.disconnected(lost_at, TICKET)
-    while call.stage is Stage.DISCONNECTED:
+    while call.stage is CallStage.DISCONNECTED:
         call.time_passed(now := call.wake_at)
     assert now == pytest.approx(given_up_at, abs=0.003)
     assert (type(call.error), call.error.exit_code) == (WorkerLost, None)

@@ -35,7 +35,7 @@ near_the_limit = st.integers(codec.INLINE_LIMIT - 50, codec.INLINE_LIMIT + 50).m
 
 
 def pack(channel, header, value):
-    body, size = channel.stage(codec.encode(value, 2**21, "test"))
+    body, size = channel.prepare(codec.encode(value, 2**21, "test"))
     return frames.request_header(size, *header) + body
 
 
