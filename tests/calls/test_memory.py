@@ -29,7 +29,7 @@ def test_the_memory_of_a_burst_is_given_back(serve, background, traffic):
 
 
 def test_kept_connections_leave_most_descriptors_to_the_application(serve, caller):
-    serve(workers=24)
+    serve(workers=24, preload=True)
     other = caller("call_with_few_descriptors", 24)
     assert other.wait() == 0
     assert int(other.output) <= 32
@@ -43,7 +43,7 @@ def test_connections_to_workers_that_have_gone_are_closed(serve, sandbox):
             each.type == socket.SOCK_STREAM for each in psutil.Process().net_connections("unix")
         )
 
-    sync = serve(workers=8)
+    sync = serve(workers=8, preload=True)
     alone = connections()
     wait_until(lambda: connections(200) == alone + 7)
     assert sandbox.cli("scale", "Kit", 1, "--temp-dir", sandbox.temp).returncode == 0

@@ -1,28 +1,23 @@
 """The shared memory of large messages, which is mapped where that is safe."""
 
 import contextlib
-import multiprocessing
 import os
 import pickle
-import resource
+import subprocess
+import sys
 import tempfile
 from contextlib import closing
 
+import buffer_users
+from buffer_users import write
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gsyncinvoke._protocol.shared_buffer import SharedBuffer
 
 
-def write(buffer, value):
-    data = pickle.dumps(value, 5)
-    buffer.write([data[:5], data[5:]], len(data))
-    return len(data)
-
-
-def in_another_process(function, *args):
-    (process := multiprocessing.get_context("spawn").Process(target=function, args=args)).start()
-    return process
+def in_another_process(*arguments):
+    return subprocess.Popen([sys.executable, buffer_users.__file__, *arguments])
 
 
 @given(st.lists(st.tuples(st.integers(0, 30_000), st.booleans(), st.booleans()), max_size=12))
@@ -41,36 +36,21 @@ def test_messages_of_any_size_follow_each_other(steps):
             assert sender.holds_memory() is not release
 
 
-def overwrite_again_and_again(path):
-    buffer = SharedBuffer(os.open(path, os.O_RDWR))
-    for _ in range(40):
-        with contextlib.suppress(BlockingIOError):
-            assert buffer.load(write(buffer, bytes(2**21))) == bytes(2**21)
-
-
 def test_a_release_never_takes_pages_from_under_a_writer_or_a_reader(tmp_path):
     with closing(SharedBuffer.create(str(tmp_path))) as buffer:
         writer = in_another_process(
-            overwrite_again_and_again, f"/proc/{os.getpid()}/fd/{buffer.fd}"
+            "overwrite_again_and_again", f"/proc/{os.getpid()}/fd/{buffer.fd}"
         )
-        while writer.exitcode is None:
+        while writer.poll() is None:
             buffer.release()
             # Time for the buffer to fill, so that the next write is a mapped one.
-            writer.join(0.002)
-    assert writer.exitcode == 0
-
-
-def use_with_no_descriptor_to_spare():
-    buffer = SharedBuffer.create(".")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-    for letter in "ab":
-        assert buffer.load(write(buffer, letter * 2**20)) == letter * 2**20
-        assert buffer._mapping is None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                writer.wait(0.002)
+    assert writer.returncode == 0
 
 
 def test_a_buffer_works_where_it_cannot_be_mapped():
-    (process := in_another_process(use_with_no_descriptor_to_spare)).join()
-    assert process.exitcode == 0
+    assert in_another_process("use_with_no_descriptor_to_spare").wait() == 0
 
 
 def test_a_value_keeps_nothing_of_the_buffer(tmp_path):

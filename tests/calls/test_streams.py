@@ -117,7 +117,8 @@ def test_the_manuals_token_stream_stops_its_thread(shared, sandbox):
 
     write_code(sandbox, "docs/models.rst")
     recipe, sync = str(sandbox.path / "tokens.py"), shared(workers=1, kill_after=1000)
-    assert next(stream := sync.offload(complete)()) == "token"
+    stream = sync.offload(complete)()
+    assert next(stream) == "token"
     stream.close()
     sync.invoke().echo("the worker is free")
     assert lines(sandbox.path / "stops") == ["stopped"]
