@@ -17,15 +17,15 @@ from .._os import native
 from ._config import QueueConfig
 
 if TYPE_CHECKING:
-    from ._db.store import Store
+    from ._store.store import Store
 
 T = TypeVar("T")
-# "join" is work on the user's own connection, and "wait" is a read by `TaskQueue.wait`.
-Purpose = Literal["read", "wait", "write", "join"]
+# "borrow" is work on the user's own connection, and "wait" is a read by `TaskQueue.wait`.
+Purpose = Literal["read", "wait", "write", "borrow"]
 
 # Each purpose has its own limit. So writes that wait for a lock delay neither a read nor the
 # user's transaction that holds the lock.
-_MOST_THREADS = {"read": 2, "wait": 2, "write": 8, "join": 64}
+_MOST_THREADS = {"read": 2, "wait": 2, "write": 8, "borrow": 64}
 _LONGEST_WAIT_FOR_THREAD = 30.0
 # An idle thread ends, with its connection, after the first time. The last one stays for the second.
 _SPARE_FOR, _LAST_STAYS_FOR = 2.0, 60.0
@@ -60,7 +60,7 @@ class Access:
         if "django.db" not in sys.modules:
             return self._submit_within(stores, row, connection)
         with import_lock:
-            from ._db.django import borrowing
+            from ._store.django import borrowing
         with borrowing(connection) as borrowed:
             return self._submit_within(stores, row, borrowed, may_yield=borrowed is connection)
 
@@ -69,7 +69,7 @@ class Access:
     ) -> int:
         import sqlalchemy
 
-        from ._db import joining
+        from ._store import user_transaction
 
         if not isinstance(connection, sqlalchemy.Connection):
             raise ConfigError(
@@ -80,14 +80,14 @@ class Access:
         def on_theirs(work: Callable[[Any], T]) -> T:
             if not may_yield or connection.dialect.driver in _COOPERATIVE:
                 return work(stores.shared.database)
-            return stores.run("join", lambda store: work(store.database))
+            return stores.run("borrow", lambda store: work(store.database))
 
         def on_ours(work: Callable[[Any], T]) -> T:
             if not may_yield:
                 return work(stores.shared.database)
             return stores.run("read", lambda store: work(store.database))
 
-        return joining.submit(connection, row, stores.config, on_ours, on_theirs)
+        return user_transaction.submit(connection, row, stores.config, on_ours, on_theirs)
 
     def sleep(self, seconds: float) -> None:
         """Lets the other greenlets run, whether or not gevent has patched anything."""
@@ -143,7 +143,8 @@ class _Stores:
 
     def __init__(self, config: QueueConfig) -> None:
         # A thread must import nothing. A driver's patched socket needs gevent's resolver.
-        from ._db import joining, reports  # noqa: F401
+        from ._db import reports  # noqa: F401
+        from ._store import user_transaction  # noqa: F401
 
         if "gevent" in sys.modules:
             _ = sys.modules["gevent"].config.resolver, sys.modules["gevent"].config.threadpool
@@ -174,7 +175,7 @@ class _Stores:
         finally:
             # Even an interrupted caller must not have its connection back while a thread uses it.
             if request.outcome is None and not self._withdraw(request):
-                while purpose == "join" and request.outcome is None:
+                while purpose == "borrow" and request.outcome is None:
                     request.wait(_LONGEST_WAIT_FOR_THREAD)
         if isinstance(request.outcome, BaseException):
             raise request.outcome
@@ -185,8 +186,8 @@ class _Stores:
             store.database.close()
 
     def _make_store(self) -> "Store":
-        from ._db.database import Database
-        from ._db.store import Store
+        from ._store.database import Database
+        from ._store.store import Store
 
         return Store(Database(self.config))
 

@@ -16,10 +16,10 @@ from .._os import native
 from ._access import Access
 from ._config import QueueConfig
 from ._db import migration, reports, schedules
-from ._db.database import Database
 from ._model import Filter
 from ._outcome import Outcome, capture, unwrap
 from ._queue import TaskQueue
+from ._store.database import Database
 from ._values import check_id
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from ._access import Access, Purpose
 from ._config import QueueConfig
 
 if TYPE_CHECKING:
-    from ._db.store import Store
+    from ._store.store import Store
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class DjangoAccess(Access):
             wrapper.cursor().close()
         if (name := wrapper.settings_dict["NAME"]) not in self._urls:
             with import_lock:
-                from ._db.django import url_of
+                from ._store.django import url_of
             self._urls[name] = url_of(wrapper).render_as_string(hide_password=False)
         return replace(self._config, url=self._urls[name], given_url=self._config.url)
 
@@ -75,7 +75,7 @@ class DjangoAccess(Access):
     def _run_within(self, wrapper: Any, purpose: Purpose, work: "Callable[[Store], T]") -> T:
         config = self.config()
         with import_lock:
-            from ._db.django import BorrowedDatabase, BorrowedStore, borrowing
+            from ._store.django import BorrowedDatabase, BorrowedStore, borrowing
         namespace = None
         if wrapper.vendor != "sqlite":
             # On a connection of ours, because MySQL would commit Django's to create a table.

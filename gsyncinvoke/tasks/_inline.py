@@ -23,15 +23,15 @@ from .._os import native
 from ._access import Access, Purpose, T
 from ._config import Options, QueueConfig
 from ._db import jobs, leases, rows, sweep
-from ._db.database import Database
 from ._db.schema import Now, Stage, by_index, tasks
-from ._db.store import Store
 from ._endings import TryError
 from ._queue import TaskQueue
 from ._registry import Registry
 from ._run.feeder import Source, WorkersFailed
 from ._run.job_runner import JobRunner
 from ._run.task_runner import TaskRunner
+from ._store.database import Database
+from ._store.store import Store
 from ._task import ItemFailed
 from ._worker.drivers import ItemDriver, JobDriver, TaskDriver
 
@@ -269,7 +269,11 @@ class _InThisThread:
             self._last_error, item = None, source.take(None)
             started = source.commit([] if item is None else [item])
             for job in started:
-                ending = self._driver.do(job.number, job.message, self)
+                try:
+                    ending = self._driver.do(job.number, job.message, self)
+                except SystemExit as error:
+                    # It would have ended a real worker.
+                    self._last_error, ending = error, TryError.of(error)._replace(is_final=True)
                 if isinstance(ending, TryError):
                     verdict = ending.judge(job.options, job.tries or 0, 0)[1]
                     ending = self._note(ending, verdict.delay is None)

@@ -26,7 +26,7 @@ from ._task import Task
 if TYPE_CHECKING:
     import sqlalchemy
 
-    from ._db.store import Store
+    from ._store.store import Store
 
 T = TypeVar("T", bound=type[Task])
 P = ParamSpec("P")

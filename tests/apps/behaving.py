@@ -53,6 +53,11 @@ def slowed(token):
     return current_job().try_number
 
 
+@tasks.job(retries=1)
+def leave():
+    raise SystemExit(3)
+
+
 @tasks.job
 def chain(left):
     return chain.submit(left - 1) if left else None

@@ -6,7 +6,7 @@ from databases import execute, make_engine
 from django.db.utils import ConnectionHandler
 from django_projects import BARE, MANAGE, django_database, start_project, succeed
 
-from gsyncinvoke.tasks._db.django import url_of
+from gsyncinvoke.tasks._store.django import url_of
 
 
 @pytest.fixture

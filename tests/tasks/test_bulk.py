@@ -10,8 +10,8 @@ from tasking import on_sqlite
 
 from gsyncinvoke._cli import main
 from gsyncinvoke.tasks import ItemFailed
-from gsyncinvoke.tasks._db import store
 from gsyncinvoke.tasks._inline import run_pending
+from gsyncinvoke.tasks._store import store
 
 pytestmark = pytest.mark.quick
 REFUSED = {"refuse": [0]}

@@ -7,9 +7,9 @@ from filling import NUMBER, text
 
 from gsyncinvoke.tasks._db import dispatchers, jobs, leases, queries, statements, sweep
 from gsyncinvoke.tasks._db.backlog import Backlog
-from gsyncinvoke.tasks._db.database import Database
 from gsyncinvoke.tasks._db.schema import tasks
 from gsyncinvoke.tasks._model import Filter
+from gsyncinvoke.tasks._store.database import Database
 
 EACH_KIND = 2000
 KINDS = [

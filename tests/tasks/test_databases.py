@@ -15,8 +15,9 @@ from gsyncinvoke import ConfigError
 from gsyncinvoke._os import native
 from gsyncinvoke.tasks import TaskNotFound
 from gsyncinvoke.tasks._db import queries, sweep
-from gsyncinvoke.tasks._db.database import Database
-from gsyncinvoke.tasks._db.wakeup import Channel, Listener
+from gsyncinvoke.tasks._db.channels import Channel
+from gsyncinvoke.tasks._store.database import Database
+from gsyncinvoke.tasks._store.wakeup import Listener
 
 on_postgresql = pytest.mark.parametrize("database", ["postgresql"], indirect=True)
 
@@ -104,7 +105,7 @@ def proxy(database, sandbox):
 
 # A short lease would shorten the silence too, but might run out before each process has noticed it.
 IMPATIENT = """
-from gsyncinvoke.tasks._db import database
+from gsyncinvoke.tasks._store import database
 database._SHORTEST_SILENCE = database._LONGEST_SILENCE = 3
 """
 

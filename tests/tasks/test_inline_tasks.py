@@ -96,6 +96,11 @@ def test_a_last_failure_is_stored_with_its_traceback(app, kind, error, tries):
         assert text.rstrip().endswith(f"{error.__name__}: {kind}")
 
 
+def test_a_job_that_exits_is_in_doubt(app):
+    info = app.end(app.leave.submit(), SystemExit)
+    assert (info.status, info.tries, app.tasks.failures(info.id)[0].in_doubt) == ("failed", 1, True)
+
+
 def test_slowing_down_uses_no_try(app):
     assert app.end(app.slowed.submit(app.owner)).result == 1
 

@@ -125,7 +125,7 @@ def test_a_connection_to_another_database_is_refused(shop, sandbox):
 
 
 RACERS = """
-import os, jobs, tools, gsyncinvoke.tasks._db.store
+import os, jobs, tools, gsyncinvoke.tasks._store.store
 all(os.fork() for _ in range(4))
 tools.wait_at("gate")
 os.write(1, b"%d " % jobs.tasks.submit("Count"))

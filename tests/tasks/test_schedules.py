@@ -14,9 +14,9 @@ from tasking import on_sqlite
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import TaskQueue
 from gsyncinvoke.tasks._db import schedules
-from gsyncinvoke.tasks._db.database import Database
 from gsyncinvoke.tasks._db.schema import Now
 from gsyncinvoke.tasks._schedule import Schedule
+from gsyncinvoke.tasks._store.database import Database
 
 DAY = 86400_000
 YEAR = 366 * DAY

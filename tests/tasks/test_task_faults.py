@@ -13,10 +13,10 @@ from harness import CLI, freeze, lines, need, wait_for_death, wait_until
 from tasking import LEASE, kill_at_once, on_any, on_servers, on_sqlite
 
 from gsyncinvoke.tasks._db import items
-from gsyncinvoke.tasks._db.database import Database
 from gsyncinvoke.tasks._db.leases import Lease
 from gsyncinvoke.tasks._endings import NULL, TryError
 from gsyncinvoke.tasks._run.task_runner import TaskRunner
+from gsyncinvoke.tasks._store.database import Database
 
 
 def take_task(database, task_id):

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from .._endings import CUT_OFF, MAX_CRASHES, NULL, NoResult, TryError, Verdict
 from . import failures, rows, states
+from .channels import DISPATCHERS
 from .schema import MYSQL, Now, constant, tasks
 from .statements import CompiledStatement, numbers
-from .wakeup import DISPATCHERS
 
 _COLUMNS = [
     *tasks.c["id", "status", "stage", "held", "holder", "is_job", "queue", "name", "owner"],

@@ -12,9 +12,9 @@ from ..._core.errors import ConfigError
 from .._config import DEFAULT_QUEUE
 from .._model import TaskStatus
 from .._values import not_found
+from .channels import DISPATCHERS, Channel
 from .schema import MYSQL, Now, Stage, constant, tasks
 from .statements import CompiledStatement, number
-from .wakeup import DISPATCHERS, Channel
 
 T = TypeVar("T")
 

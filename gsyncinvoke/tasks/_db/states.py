@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from .._model import FINISHED
 from . import rows
+from .channels import DISPATCHERS, Channel
 from .schema import Held, Now, Stage, constant, leases
-from .wakeup import DISPATCHERS, Channel
 
 
 class State(enum.Enum):

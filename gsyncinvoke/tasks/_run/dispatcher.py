@@ -21,11 +21,12 @@ from ..._supervisor.spec import Spec
 from .._config import QueueConfig
 from .._db import dispatchers, leases, rows, schedules, sweep
 from .._db.backlog import Backlog
-from .._db.database import Database, T, Work
+from .._db.channels import DISPATCHERS
 from .._db.errors import describe, is_lock_error
 from .._db.schema import Held
-from .._db.wakeup import DISPATCHERS, Listener
 from .._model import TaskNotFound
+from .._store.database import Database, T, Work
+from .._store.wakeup import Listener
 from .processes import RunnerProcesses
 from .recovery import Recovery
 from .workers import Launcher

@@ -11,8 +11,8 @@ from ..._core.errors import ConfigError
 from ..._supervisor.spec import Spec
 from .._config import QueueConfig
 from .._db import leases, rows, states, sweep
-from .._db.database import Database
 from .._db.leases import Declined
+from .._store.database import Database
 from .feeder import WorkersFailed
 from .job_runner import JobRunner
 from .recovery import Recovery

@@ -14,11 +14,12 @@ from ..._os.log import log
 from .._config import DEFAULT_QUEUE
 from .._db import jobs, statements
 from .._db.backlog import Backlog
-from .._db.database import Database
+from .._db.channels import Channel
 from .._db.leases import Lease, LeaseLost
 from .._db.schema import Stage, write_numbers
-from .._db.wakeup import Channel, Listener
 from .._endings import CUT_OFF, Ending, TryError, Verdict
+from .._store.database import Database
+from .._store.wakeup import Listener
 from .feeder import Item, goes_in_groups
 from .rate import RateLimiter
 from .runner import Runner, Stopped

@@ -16,9 +16,9 @@ from ..._os.control_socket import ControlSocket
 from ..._os.log import log
 from ..._protocol.runtime import Runtime
 from .._config import DEFAULT_QUEUE
-from .._db.database import Database
 from .._db.leases import Declined, new_holder
 from .._model import TaskNotFound
+from .._store.database import Database
 from .feeder import WorkersFailed
 from .job_runner import JobRunner, label_of
 from .runner import Runner

@@ -9,8 +9,8 @@ from typing import Any
 from ..._core.text import printable
 from ..._os.log import log
 from .._db import leases
-from .._db.database import Database
 from .._db.schema import Held
+from .._store.database import Database
 
 # After the database has been away, every lease looks expired. A live holder writes within this.
 _CHALLENGE_TIME = 1.5

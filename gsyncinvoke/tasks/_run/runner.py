@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from ..._core.text import printable, printable_lines
 from ..._os.log import log
 from .._db import failures, statements
-from .._db.database import Database
 from .._db.errors import describe, is_transient
 from .._endings import TryError, Verdict
+from .._store.database import Database
 from .workers import TICK_INTERVAL, Starter, Workers
 
 T = TypeVar("T")

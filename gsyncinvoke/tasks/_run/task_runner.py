@@ -12,13 +12,13 @@ from ..._core.text import printable, printable_lines
 from ..._os.log import log
 from .._db import items, leases, rows, states
 from .._db.backlog import Backlog
-from .._db.database import Database
+from .._db.channels import DISPATCHERS
 from .._db.errors import describe, is_transient
 from .._db.leases import Declined, Lease, LeaseLost, Wait
 from .._db.schema import Held, tasks
-from .._db.wakeup import DISPATCHERS
 from .._endings import MAX_CRASHES, TryError
 from .._model import TaskNotFound
+from .._store.database import Database
 from .._values import parse_json
 from .feeder import WorkersFailed
 from .runner import Runner, Stopped, with_traceback

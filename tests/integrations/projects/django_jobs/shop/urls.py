@@ -9,8 +9,9 @@ from django.urls import path
 
 from gsyncinvoke import ConfigError
 from gsyncinvoke.tasks import TaskQueue
-from gsyncinvoke.tasks._db import rows, sweep, wakeup
-from gsyncinvoke.tasks._db.database import Database
+from gsyncinvoke.tasks._db import rows, sweep
+from gsyncinvoke.tasks._store import wakeup
+from gsyncinvoke.tasks._store.database import Database
 
 from .models import Row
 from .queue import tasks

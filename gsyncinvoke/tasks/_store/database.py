@@ -13,10 +13,12 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError, Error
 from ..._os import native
 from .._config import QueueConfig
-from . import migration, schema
-from .engine import LIBPQ_DRIVERS, make_engine, unwatch, watch
-from .errors import SQLITE_LOCKED, describe, is_denied, is_lock_error, refuse_if_unencodable
-from .statements import SQLITE
+from .._db import migration, schema
+from .._db.channels import WOKEN
+from .._db.errors import SQLITE_LOCKED, describe, is_denied, is_lock_error, refuse_if_unencodable
+from .._db.statements import SQLITE
+from . import wakeup
+from .connecting import LIBPQ_DRIVERS, make_engine, unwatch, watch
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
@@ -190,7 +192,7 @@ class Database:
                     session.say(statement)
         except BaseException as error:
             unwatch(session.raw)
-            session.info.pop("after_commit", None)
+            session.info.pop(WOKEN, None)
             # Reopening an SQLite file each time that it is locked would add to the contention.
             # Any other transaction ends with its connection.
             is_locked = self.is_sqlite and describe(error) == SQLITE_LOCKED
@@ -202,13 +204,13 @@ class Database:
             raise
         if self._is_libpq:
             unwatch(session.raw)
-        after_commit = session.info.pop("after_commit", ())
+        woken = session.info.pop(WOKEN, ())
         session.used_at = monotonic()
         self._idle.append(session)
         if len(self._idle) > 1:
             self._close_spare(session.used_at)
-        for action in after_commit:
-            action(self.url)
+        for channel in woken:
+            wakeup.send(channel, self.url)
         return result
 
     def _close_spare(self, now: float) -> None:

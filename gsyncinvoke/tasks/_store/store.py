@@ -9,10 +9,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..._os import native
+from .._db import changes, queries, rows, states, sweep
+from .._db.schema import Now, tasks
 from .._model import FINISHED, Filter, ItemFailure, TaskInfo
-from . import changes, queries, rows, states, sweep
 from .database import Database
-from .schema import Now, tasks
 
 _CHANGED_AT_ONCE = 200
 # SQLite has no queue for its lock. A waiting writer gets it only if it stays free for a while.

@@ -20,7 +20,9 @@ from django.utils.connection import ConnectionProxy
 
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
-from . import joining, migration, rows
+from .._db import migration, rows
+from .._db.channels import WOKEN
+from . import user_transaction, wakeup
 from .store import Store
 
 T = TypeVar("T")
@@ -121,11 +123,11 @@ def borrowing(given: Any) -> Iterator[Any]:
         wrapper.needs_rollback |= wrapper.in_atomic_block
         raise
     finally:
-        actions = () if connection.invalidated else connection.info.pop("after_commit", ())
+        woken = () if connection.invalidated else connection.info.pop(WOKEN, ())
 
     def wake_dispatchers() -> None:
-        for action in actions:
-            action(connection.engine.url)
+        for channel in woken:
+            wakeup.send(channel, connection.engine.url)
         # This commits nothing, but a submit listens for it.
         if not connection.invalidated:
             connection.commit()
@@ -148,7 +150,7 @@ class BorrowedDatabase:
         """Django may hold SQLite's write lock, so no other connection could create the tables."""
         if self.is_sqlite:
             if will_write:
-                joining.take_write_lock(self._connection)
+                user_transaction.take_write_lock(self._connection)
             migration.migrate(self._connection)
 
     def run(self, work: Callable[[sa.Connection], T], *_: object, **__: object) -> T:

@@ -7,93 +7,61 @@ import _socket
 import contextlib
 import functools
 import hashlib
-import math
 import os
 import sys
 from collections import deque
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from .._config import DEFAULT_QUEUE
-from .database import Database
+from .._db.channels import BURST, Channel
 
 # Linux has socket names that need no file, and that end with their process.
 _HAS_NAMES = sys.platform == "linux"
 _LISTENERS = 8
 _COMMITTED, _COMMITTING = b"!", b"?"
-_BURST = 0.005
 _POLL_INTERVAL = 1.0
 _POLL_INTERVAL_UNANNOUNCED = 0.2
 
 
-class Channel:
-    """Whom a message is for: the dispatchers, or the job runners of one named queue."""
+class _Database(Protocol):
+    url: sa.URL
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._notified_at = -math.inf
-
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def of_queue(queue: str) -> "Channel":
-        suffix = "" if queue == DEFAULT_QUEUE else hashlib.sha256(queue.encode()).hexdigest()[:16]
-        return Channel(f"gsyncinvoke_jobs{suffix}")
-
-    def is_time_to_notify(self) -> bool:
-        """For a submit that commits at once. Commits that notify take turns on one lock, so only
-        the first of a burst does. A listener looks again afterwards, and finds the others."""
-        if (now := monotonic()) - self._notified_at < _BURST:
-            return False
-        self._notified_at = now
-        return True
-
-    def send(self, url: sa.URL, message: bytes = _COMMITTED) -> None:
-        """To the listeners on this host."""
-        with contextlib.suppress(OSError), contextlib.closing(_datagram_socket()) as sender:
-            for address in _addresses(url, self):
-                try:
-                    sender.sendto(message, address)
-                except OSError:
-                    continue
-
-    def notify(self, connection: sa.Connection) -> None:
-        """To the listeners on all hosts, when the connection commits."""
-        if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql(f"NOTIFY {self.name}")
-
-    def wake(self, connection: sa.Connection, *, has_notified: bool = False) -> None:
-        """Both, for a connection of a `Database`."""
-        actions = connection.info.setdefault("after_commit", set())
-        if not (has_notified or self.send in actions):
-            self.notify(connection)
-        actions.add(self.send)
-
-    def wake_from(self, connection: sa.Connection, url: sa.URL) -> None:
-        """Both, for a user's connection. SQLAlchemy reports a commit only before it happens."""
-        # PostgreSQL cannot prepare a transaction that has notified.
-        if not isinstance(connection.get_transaction(), sa.TwoPhaseTransaction):
-            self.notify(connection)
-        if not sa.event.contains(connection, "commit", _on_commit):
-            sa.event.listen(connection, "commit", _on_commit)
-        connection.info.setdefault(_on_commit, set()).add((self, url))
-        # Its statements may commit by themselves.
-        self.send(url)
+    def idle_connection(self) -> sa.Connection | None: ...
 
 
-DISPATCHERS = Channel("gsyncinvoke_tasks")
+def send(channel: Channel, url: sa.URL, message: bytes = _COMMITTED) -> None:
+    """To the listeners on this host."""
+    with contextlib.suppress(OSError), contextlib.closing(_datagram_socket()) as sender:
+        for address in _addresses(url, channel):
+            try:
+                sender.sendto(message, address)
+            except OSError:
+                continue
+
+
+def wake_on_commit(channel: Channel, connection: sa.Connection, url: sa.URL) -> None:
+    """For a user's connection. SQLAlchemy reports a commit only before it happens."""
+    # PostgreSQL cannot prepare a transaction that has notified.
+    if not isinstance(connection.get_transaction(), sa.TwoPhaseTransaction):
+        channel.notify(connection)
+    if not sa.event.contains(connection, "commit", _on_commit):
+        sa.event.listen(connection, "commit", _on_commit)
+    connection.info.setdefault(_on_commit, set()).add((channel, url))
+    # Its statements may commit by themselves.
+    send(channel, url)
 
 
 def _on_commit(connection: sa.Connection) -> None:
     for channel, url in connection.info.pop(_on_commit, ()):
-        channel.send(url, _COMMITTING)
+        send(channel, url, _COMMITTING)
 
 
 class Listener:
     """The receiving end of a channel."""
 
-    def __init__(self, database: Database, channel: Channel) -> None:
+    def __init__(self, database: _Database, channel: Channel) -> None:
         self._database = database
         self._channel = channel
         self._socket = _bind(_addresses(database.url, channel))
@@ -116,7 +84,7 @@ class Listener:
         return min(
             _POLL_INTERVAL if self._socket else _POLL_INTERVAL_UNANNOUNCED,
             max(0.001, (now - self._committing_since) / 2),
-            max(2 * _BURST, (now - self._notified_at) * 3),
+            max(2 * BURST, (now - self._notified_at) * 3),
         )
 
     def clear(self) -> bool:

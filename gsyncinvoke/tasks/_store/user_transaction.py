@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
-from . import migration, rows, schema
+from .._db import migration, rows, schema
+from .._db.errors import is_lock_error, refuse_if_unencodable
+from . import wakeup
 from .database import Database
-from .errors import is_lock_error, refuse_if_unencodable
 
 # Runs some work, in whichever thread may do so.
 Runner = Callable[[Callable[..., Any]], Any]
@@ -94,7 +95,7 @@ def _insert(
         return None
     if has_snapshot:
         say("RELEASE SAVEPOINT gsyncinvoke")
-    rows.channel_for(row).wake_from(connection, target.url)
+    wakeup.wake_on_commit(rows.channel_for(row), connection, target.url)
     return task_id
 
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from ..._os import native
 from .._config import QueueConfig
-from . import schema
+from .._db import schema
 
 _OLDEST_SQLITE = (3, 35)
 _LONGEST_GREETING = 30.0
