@@ -64,7 +64,7 @@ def run(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(0.5)
             generations.ensure_supervisor()
-        # Only now, because a command such as a shell goes on after Ctrl-C.
+        # Not in the handler, because a command such as a shell goes on after Ctrl-C.
         if monotonic() - interrupted_at < _INTERRUPT_WINDOW:
             generations.stop_now()
         code = child.returncode

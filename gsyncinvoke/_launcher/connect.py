@@ -94,7 +94,7 @@ def _choose(
             f"No pool is running for this user{where}. Start the server first, and run this "
             "program as the user of its web workers."
         )
-    # If some pool has only one server, the others are refused when they are called.
+    # If some pool's name is unique, connect. A call to an ambiguous name is then refused.
     if 1 not in (counts := Counter(name for each in chosen for name in each.pool_names)).values():
         raise ConfigError(
             f"Several servers have a pool {next(iter(counts))!r}. Choose one with "

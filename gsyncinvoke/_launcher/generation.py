@@ -69,7 +69,7 @@ class Generation:
         try:
             try:
                 if not (self._request_fork(theirs) and _wait_readable(status, _LONGEST_FORK)):
-                    # If the fork comes after all, one of the two finds that it is not needed.
+                    # If the fork comes late, the supervisor that gets the lock second exits.
                     self._launch(theirs)
             finally:
                 native.close(theirs)
@@ -103,7 +103,7 @@ class Generation:
         give_up = monotonic() + seconds
         try:
             while self.is_running():
-                # Repeated for a standby that has just taken over.
+                # Sent again, in case a standby has just taken over.
                 self.send(STOP)
                 if monotonic() > give_up:
                     return
@@ -231,7 +231,7 @@ class Generations:
         self._all.append(new)
         new.start(meanwhile)
         if self.current is not None:
-            # Not left to the lifeline, which an old web worker may hold for a long time.
+            # Closing the lifeline is not enough: an old web worker may hold it for long.
             self.current.send(RETIRE)
             self.current.release()
         self.current = new

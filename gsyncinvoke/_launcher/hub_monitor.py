@@ -83,7 +83,7 @@ class _StopDetector:
         before, self._last = self._last, self._read()
         elapsed, cpu, wakeups = (new - old for new, old in zip(self._last, before, strict=True))
         late = elapsed - self._interval
-        # The sleep and the stop are a wakeup each.
+        # Two wakeups are not waits for the GIL: one ends the sleep, and one the stop.
         running = max((wakeups - 2) * sys.getswitchinterval(), cpu - self._interval)
         return late if late > self._interval and running < late / 4 else 0.0
 
@@ -101,7 +101,7 @@ class HubMonitor:
         self._interval = min(threshold / _LOOKS_PER_THRESHOLD, blocking.REPORT_INTERVAL / 2)
         pid = os.getpid()
         self._sender = Sender(pid, own_code.find_roots(modules), native.get_ident(), pid)
-        # When the running greenlet was switched to. 0 while the hub or gunicorn's own runs.
+        # When the running greenlet was switched to. 0 while the hub or the main greenlet runs.
         self._since = [0.0]
         # The start and end of each hold that was long enough.
         self._ended: deque[tuple[float, float]] = deque(maxlen=16)
@@ -136,7 +136,7 @@ class HubMonitor:
             if (report := self._look(stops)) is None:
                 native.sleep(self._interval)
             else:
-                # No sleep: the write gives up the GIL, and the next hold may be what returns it.
+                # Look again at once: the write releases the GIL, and a new hold may then begin.
                 self._send(report)
 
     def _look(self, stops: _StopDetector) -> Report | None:
@@ -178,7 +178,7 @@ class HubMonitor:
             data = encode_message(kind, report._replace(stack=inner + outer))
             if len(data) <= PIPE_BUF or not outer:
                 break
-            # The frames around the line, and the very innermost, say most.
+            # Keep the innermost frames, and those just outside the reported line.
             (inner if len(inner) >= len(outer) else outer).pop()
         with contextlib.suppress(OSError):
             os.write(self._pipe, data)

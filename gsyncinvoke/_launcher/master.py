@@ -112,7 +112,7 @@ class Master:
             if number != signal.SIGTERM:
                 self.generations.stop_now()
         elif number in _STOP_SIGNALS and self.web_worker is not None:
-            # It has no handlers of its own yet. A reload would wait for it in vain.
+            # This new web worker has no signal handlers yet, and would miss the signal.
             self.web_worker.alive = False
         self._queue_signal(number, frame)
 

@@ -73,7 +73,7 @@ def find_generations(temp_dir: str | None) -> list[RunningGeneration]:
     found = []
     for path in _directories(temp_dir):
         home = Runtime(path)
-        # It may be starting, or may stop at any moment.
+        # The generation may have no manifest yet, or may stop at any moment.
         with contextlib.suppress(OSError):
             manifest = home.read_manifest()
             if home.is_supervised() and not manifest["private"]:
@@ -88,7 +88,7 @@ def _directories(temp_dir: str | None) -> set[str]:
     paths = [home.path for parent in usual for home in runtime.find(parent)]
     for process in psutil.process_iter(["cmdline"]):
         if path := _directory_in(process.info["cmdline"] or []):
-            # The second is how a service with a private /tmp is seen from outside.
+            # If the service has a private /tmp, its directory is reached through /proc.
             paths += [*filter(runtime.is_ours, (path, f"/proc/{process.pid}/root{path}"))][:1]
     return set({os.path.basename(path): path for path in paths}.values())
 
@@ -230,7 +230,7 @@ def _read_server(
         pools = []
         for generation in some:
             for name, entry in generation.manifest["pools"].items():
-                # It may end at any moment, or be of another version.
+                # The generation may end at any moment, or its table be of another version.
                 with contextlib.suppress(OSError, PoolUnavailable):
                     pools.append(_read_pool(generation, name, entry, open_table))
         return pools

@@ -74,7 +74,7 @@ def few_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        # Unless the import has chosen its own.
+        # If the import has set a threshold of its own, keep that one.
         if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
             gc.set_threshold(before[0])
 

@@ -94,7 +94,7 @@ class LogFile(logging.Handler):
             problem = f"Cannot format a record of {record.pathname}:{record.lineno}"
             text = self._notice(f"{problem}: {traceback.format_exc(0).strip()}")
         if record.name == log.name and not self.target.json_template:
-            # Ours quote users' exceptions.
+            # Our records quote users' exceptions, which may hold escape codes.
             text = printable_lines(text)
         if self._dropped:
             notice = f"{self._dropped} log records were dropped, because the log took no more"

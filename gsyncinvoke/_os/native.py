@@ -25,7 +25,7 @@ posix_spawn = _original("os", "posix_spawn")
 
 _LONGEST_POLL = 86400.0
 
-# These are held while nothing is wrong, which the check for a clean worker must know.
+# These locks are normally held, so the check for a clean worker must skip them.
 wakeup_locks: list[Any] = []
 
 

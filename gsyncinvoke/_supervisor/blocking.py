@@ -161,7 +161,7 @@ class BlockingReport:
         for place, line in self._lines.items():
             line.is_blocking = place in held_by
         self._published_at = monotonic()
-        # On a full disk, it is tried again.
+        # If the disk is full, the next step tries again.
         with contextlib.suppress(OSError):
             blocking.write_lines(self._resources.runtime, list(self._lines.values()))
             self._has_changed = False

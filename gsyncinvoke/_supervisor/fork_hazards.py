@@ -43,7 +43,7 @@ def prepare_for_forks(modules: list[str], our_fds: set[int]) -> Iterator[str]:
     for fd, text in find_connections(our_fds).items():
         yield f"{text}{names.get(fd, '')}, which will be closed in the workers"
     for file in process.open_files():
-        # Appended lines do not get mixed up.
+        # Several processes can safely append to one file.
         if file.fd > 2 and file.fd not in our_fds and not file.flags & os.O_APPEND:
             yield f"the open file {file.path}{names.get(file.fd, '')}, which all workers will share"
     for child in process.children():

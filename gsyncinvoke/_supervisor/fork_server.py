@@ -74,7 +74,7 @@ class ForkServer:
             os.setpgid(0, 0)
             os.dup2(stderr, 2)
             child_main.release_inherited((lifeline, commands, status))
-            # As a child of the runner would, and with it the workers.
+            # Die with the runner, as a child of the runner would. The workers then die too.
             child_main.die_when_closed(lifeline)
             os.environ.update(env)
             self._main(spec, directory, lifeline, commands, status)

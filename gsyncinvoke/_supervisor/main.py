@@ -26,7 +26,7 @@ _WANTED_DESCRIPTORS = 16384
 
 
 def main() -> None:
-    # A master of an earlier release passes these too, and must be told of the other version.
+    # Keep these arguments: an older master passes them, and must be told to restart.
     text, directory, lifeline, status = sys.argv[1:5]
     gc.freeze()
     gc.enable()

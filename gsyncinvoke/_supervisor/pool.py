@@ -23,7 +23,7 @@ from .slot import FINISH, Grace, Slot
 from .spec import Plan, Resources
 from .template import Template
 
-# More at once would only slow each other towards start_timeout.
+# If more workers started at once, they could all miss start_timeout.
 _STARTS_AT_ONCE = 32
 _SHORTEST_POLL_INTERVAL = 0.05
 _LONGEST_SUMMARY = 500
@@ -78,7 +78,7 @@ class Pool:
                     counters.end_call("lost", 0.0)
                 counters.count_restart()
                 slots.SupervisorSlot(table, index).record_exit(-signal.SIGKILL)
-                # Any later, and the pid may be another process's.
+                # If the supervisor died a while ago, another process may have this pid now.
                 if just_died and table.pid[index]:
                     process_tree.kill_session(table.pid[index])
 
@@ -104,7 +104,7 @@ class Pool:
         return min(wake, self._step_template(now, booting)) if self._closed else wake
 
     def _step_template(self, now: float, booting: bool) -> float:
-        # Its exit may remove files that its workers still use.
+        # The template's exit may remove files that its workers still use.
         in_use = self._template.is_running and not all(slot.is_empty for slot in self._slots)
         wanted = self._preloads and (in_use or not self._closed)
         return self._template.step(now, wanted=wanted, quiet=booting)

@@ -152,7 +152,7 @@ class Slot:
             self._missed = None
             return min(due, wake, self._call_must_end_by if self._state == State.BUSY else due)
         if self._missed != due:
-            # From here on it takes no other call, so the kill cannot hit an innocent one.
+            # From here on the worker takes no new call, so the kill cannot hit another call.
             slots.ask_to_retire(table, index)
             process.nudge()
             if not self.is_ready and self._state == State.STARTING:
@@ -221,7 +221,7 @@ class Slot:
             self._counters.end_call("timeout" if self._missed else "lost", ran)
             self._crash_output = self._crash_output or process.crash_output()
             if self._config.factory:
-                # For the pool's one caller, which looks for it once the exit is recorded.
+                # A private pool's caller reads this file as soon as the exit is recorded.
                 with contextlib.suppress(OSError):
                     path = Path(self._config.runtime.path, f"stack.{index}")
                     path.write_text(f"{table.incarnation[index]}{self._crash_output}", "utf-8")

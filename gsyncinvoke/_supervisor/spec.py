@@ -63,7 +63,7 @@ class Spec:
     path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     server_pid: int = field(default_factory=os.getpid)
-    # The addresses that gunicorn listens on, but for those that another server could also name.
+    # The addresses that gunicorn listens on, except those that another server could have too.
     addresses: list[str] = field(default_factory=list)
     # After USR2, the master that has started this server.
     old_master_pid: int | None = None

@@ -224,7 +224,7 @@ class _Preloaded:
         self._own_fds = (control.fd, control.parent_death_pipe)
         self._handlers = {each: signal.getsignal(each) for each in child_main.SERVICE_SIGNALS}
         self._files = child_main.find_files()
-        # Held, so that no child finalizes one of them by dropping its last reference.
+        # These references keep a child from finalizing an object of the template.
         self._objects = gc.get_objects()
         self._finalizers = [each for each in self._objects if type(each) is weakref.finalize]
         # A collection writes to every object that it visits, and so would copy their pages.
