@@ -21,7 +21,7 @@ HARNESS = [
     "PyMySQL",
     "pytest",
     "pytest-timeout",
-    "pytest-xdist",
+    "pytest-xdist>=3.2",
 ]
 # tokenizers 1.0 has another interface, and needs Python 3.11.
 MODEL_EXAMPLE = ["Flask>=3.0", "huggingface_hub>=0.34", "numpy", "onnxruntime", "tokenizers<1"]

@@ -56,6 +56,8 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make quick` runs what starts no process of its own, and what is marked as quick."""
+    # The longest tests are at the top level. Run last, they would leave the other cores idle.
+    items.sort(key=lambda item: item.path.parent != ROOT / "tests")
     for item in items:
         params = item.callspec.params.values() if hasattr(item, "callspec") else ()
         uses = {*item.fixturenames, *(each for each in params if isinstance(each, str))}
