@@ -32,8 +32,8 @@ RUNNING = {
 }
 SERVERS = {"psycopg2": "postgresql", "psycopg": "postgresql", "pg8000": "postgresql"}
 SERVERS |= {"mysqldb": "mariadb", "pymysql": "mariadb", "pysqlite": None}
-# `make matrix` installs it.
-if find_spec("mariadb"):
+# `make matrix` installs it. SQLAlchemy 1.4's dialect for it drops a URL's unix_socket.
+if find_spec("mariadb") and "WORKERS_SQLALCHEMY" not in os.environ:
     SERVERS["mariadbconnector"] = "mariadb"
 EVERY = [("sqlalchemy", module) for module in SERVERS]
 EVERY += [("django", module) for module in SERVERS if module not in ("pg8000", "mariadbconnector")]
