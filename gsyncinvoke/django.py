@@ -16,6 +16,7 @@ from typing import Any
 
 import django
 from django.conf import settings
+from django.db import connections
 from django.utils import timezone
 
 from ._core import context
@@ -114,9 +115,13 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         )
         args, kwargs = _as_stored(args), _as_stored(kwargs)
         job_id, info = job.submit(*args, **kwargs), None
-        # The job is stored. An error from here on would make the caller enqueue it again.
-        with contextlib.suppress(Exception):
+        try:
             info = self.tasks.get(job_id)
+        except Exception:
+            # The job is stored, and an error would make the caller enqueue it again. But a
+            # transaction that this has broken must not roll back without a word.
+            if any(each.needs_rollback for each in connections.all(initialized_only=True)):
+                raise
         stored_at = timezone.now() if info is None else _as_django_has_it(info.created_at)
         result = self._make_result(task, job_id, args, kwargs, enqueued_at=stored_at)
         signals.task_enqueued.send(type(self), task_result=result)

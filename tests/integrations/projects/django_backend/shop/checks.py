@@ -5,8 +5,10 @@ import os
 import pickle
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import django
+import sqlalchemy as sa
 from django.db import transaction
 from django.tasks import default_task_backend as backend
 from django.tasks import task, task_backends
@@ -84,6 +86,16 @@ class Stored(TestCase):
         if django.VERSION >= (6, 1):
             with self.assertRaisesRegex(ConfigError, "item_timeout"):
                 task(item_timeout=-1)(undecorated)
+
+
+class Committed(TransactionTestCase):
+    def test_a_failed_read_after_the_submit_is_raised_only_if_the_job_is_lost(self):
+        failure = sa.exc.OperationalError(None, None, OSError("lost"))
+        with mock.patch("gsyncinvoke.tasks._db.queries.get", side_effect=failure):
+            kept = tasks.finds.enqueue(1)
+            with self.assertRaises(sa.exc.OperationalError), transaction.atomic():
+                tasks.finds.enqueue(2)
+        self.assertEqual([str(each.id) for each in backend.tasks.search()], [kept.id])
 
 
 class Served(TransactionTestCase):
