@@ -14,6 +14,7 @@ from .._core.late_imports import import_lock
 from .._integrations import django_project, django_tests
 from ._access import Access, Purpose
 from ._config import QueueConfig
+from ._model import TaskNotFound
 
 if TYPE_CHECKING:
     from ._store.store import Store
@@ -51,9 +52,17 @@ class DjangoAccess(Access):
             with contextlib.nullcontext() if is_open else transaction.atomic(self._alias):
                 return self._run_within(wrapper, purpose, work)
         with self._closing_in_tests():
-            if purpose == "wait" or not _is_in_transaction(wrapper):
+            if not _is_in_transaction(wrapper):
                 return super().run(purpose, work)
-            return self._run_within(wrapper, purpose, work)
+            if purpose != "wait":
+                return self._run_within(wrapper, purpose, work)
+            try:
+                return super().run(purpose, work)
+            except TaskNotFound as error:
+                raise TaskNotFound(
+                    f"{error} If this transaction has submitted it, it cannot start before the "
+                    "commit. Call wait() after transaction.atomic has ended."
+                ) from None
 
     def submit(self, row: dict[str, Any], connection: Any = None) -> int:
         wrapper = self._wrapper()

@@ -32,6 +32,8 @@ def test_a_job_commits_or_rolls_back_with_the_views_transaction(sandbox, project
     assert server.get("/wakes").body == b"true"
     sweeps, refusal = server.get("/housekeeping").json
     assert sweeps == 0 and "outside transaction.atomic" in refusal
+    pages, refusal = server.get("/in_a_transaction").json
+    assert pages == [200] * 3 and "Call wait() after" in refusal
     assert server.get("/owners").json == ["by url", "cancelled", "first", "kept", "wakes"]
 
 

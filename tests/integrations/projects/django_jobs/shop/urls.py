@@ -6,12 +6,14 @@ from unittest import mock
 from django.db import connection, transaction
 from django.http import JsonResponse
 from django.urls import path
+from werkzeug.test import Client
 
 from gsyncinvoke import ConfigError
-from gsyncinvoke.tasks import TaskQueue
+from gsyncinvoke.tasks import TaskNotFound, TaskQueue
 from gsyncinvoke.tasks._db import rows, sweep
 from gsyncinvoke.tasks._store import wakeup
 from gsyncinvoke.tasks._store.database import Database
+from gsyncinvoke.web import dashboard
 
 from .models import Row
 from .queue import tasks
@@ -88,9 +90,21 @@ def housekeeping(request):
     return JsonResponse([swept.call_count, refusal], safe=False)
 
 
+def in_a_transaction(request):
+    """As all views are, with ATOMIC_REQUESTS."""
+    client = Client(dashboard(tasks, authorize=lambda _: "read"))
+    with rolled_back():
+        job_id = submit("rolled back")
+        pages = [client.get(page).status_code for page in ("/", "/tasks", f"/tasks/{job_id}")]
+        try:
+            tasks.wait(job_id, 60)
+        except TaskNotFound as error:
+            return JsonResponse([pages, str(error)], safe=False)
+
+
 def owners(request):
     return JsonResponse(sorted({each.owner for each in tasks.search(limit=1000)}), safe=False)
 
 
-VIEWS = order, submit_first, by_url, wakes, housekeeping, owners
+VIEWS = order, submit_first, by_url, wakes, housekeeping, in_a_transaction, owners
 urlpatterns = [path(view.__name__, view) for view in VIEWS]
