@@ -13,9 +13,8 @@ from typing import Any
 
 from .._core import integration
 from .._core.batching import batched_methods
-from .._core.deadline import Deadline
 from .._core.discovery import PoolDefinition, resolve
-from .._core.driver import Driver, Worker
+from .._core.driver import Deadline, Driver, Worker
 from .._core.errors import calls_own_pool
 from .._core.worker_info import WorkerInfo
 from .._os import native

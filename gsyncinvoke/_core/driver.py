@@ -8,7 +8,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from .deadline import Deadline
 from .errors import ActionNotFound, ConfigError, InvokeError, quote
 
 
@@ -18,6 +17,34 @@ class Worker:
 
     index: int
     pid: int
+
+
+class Deadline:
+    """A deadline that nothing enforces, as under `inline`. A worker's Alarm enforces its own."""
+
+    is_enforced = False
+
+    def __init__(self) -> None:
+        self.at = 0.0
+        self.timed_out = False
+
+    def set(self, deadline: float) -> None:
+        self.at = deadline
+
+    def run(self, fn: Callable[[Any], Any], argument: Any) -> Any:
+        return fn(argument)
+
+    def run_anyway(self, fn: Callable[..., Any], /, *args: Any) -> Any:
+        return fn(*args)
+
+    def check(self) -> None:
+        """Raise if the call has timed out."""
+
+    def add_callback(self, fn: Callable[[], object], *, repeat: bool) -> None:
+        """Call `fn` from another thread at the deadline. With `repeat`, until it is removed."""
+
+    def remove_callback(self, fn: Callable[[], object]) -> None:
+        """When this returns, `fn` is not running, and will not run."""
 
 
 class Request:

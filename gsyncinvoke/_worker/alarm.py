@@ -10,7 +10,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from .._core.deadline import Deadline
+from .._core.driver import Deadline
 from .canceller import Canceller
 
 _ALARM, _UNBLOCK = int(SIGALRM), int(SIG_UNBLOCK)

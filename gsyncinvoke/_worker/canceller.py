@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable
 from time import monotonic, time
 
-from .._core.deadline import Deadline
+from .._core.driver import Deadline
 from .._core.text import describe_error
 from .._os import native
 from .._os.log import log

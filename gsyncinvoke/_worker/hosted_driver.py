@@ -11,8 +11,15 @@ from typing import Any
 
 from .._core import discovery, integration
 from .._core.batching import batched_methods
-from .._core.deadline import Deadline
-from .._core.driver import Driver, Request, RunningCall, Worker, close_request, current_call
+from .._core.driver import (
+    Deadline,
+    Driver,
+    Request,
+    RunningCall,
+    Worker,
+    close_request,
+    current_call,
+)
 from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status, quote
 from .._core.text import describe_error
 from .._protocol.codec import SESSION, Message

@@ -16,8 +16,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._core import integration
-from .._core.deadline import Deadline
-from .._core.driver import Request, Worker
+from .._core.driver import Deadline, Request, Worker
 from .._core.errors import ConfigError
 from .._os import native
 from ._access import Access, Purpose, T

@@ -10,8 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ..._core.deadline import Deadline
-from ..._core.driver import Driver, Request, Worker
+from ..._core.driver import Deadline, Driver, Request, Worker
 from ..._os import native
 from .._config import Options
 from .._endings import Ending, TryError, format_frames
