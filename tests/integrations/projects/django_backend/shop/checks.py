@@ -50,7 +50,8 @@ class Stored(TestCase):
             (result.args, result.kwargs), ([[1, "2"]], {"args": 3, "kwargs": {"4": 5}})
         )
         self.assertEqual(tasks.echo.get_result(result.id), result)
-        self.assertEqual(pickle.loads(pickle.dumps(result)), result)
+        if django.VERSION >= (6, 1):  # No task of Django 6.0 can be pickled.
+            self.assertEqual(pickle.loads(pickle.dumps(result)), result)
         self.assertEqual(backend.tasks.get(result.id).name, "shop.tasks.echo")
 
     @override_settings(USE_TZ=False, TIME_ZONE="Asia/Tokyo")
