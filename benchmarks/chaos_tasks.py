@@ -21,7 +21,7 @@ FAULTS = {"kill": 10, "freeze": 5, "kill a host": 1, "freeze a host": 1, "HUP": 
 KINDS = ("Threaded", "Spread", "Plain", "Idempotent")
 LEASE = 2.0
 TASKS_AT_ONCE = 3
-JOBS_A_FAULT = 5
+JOBS_A_FAULT = ["note", "repeatable", "locked"] * 2
 UNFINISHED = ["pending", "running"]
 
 
@@ -90,8 +90,9 @@ class Run:
     def submit(self):
         while len(self.unfinished) < TASKS_AT_ONCE:
             self.unfinished.add(self.tasks.submit(next(self.kinds), {"items": self.items}))
-        for _ in range(JOBS_A_FAULT):
-            self.jobs.append(self.tasks.submit("note", {"token": len(self.jobs)}))
+        for name in JOBS_A_FAULT:
+            lock = "one" if name == "locked" else None
+            self.jobs.append(self.tasks.submit(name, {"token": len(self.jobs)}, lock=lock))
 
     def follow(self):
         """Restart dead hosts, and tasks that gave up after many crashes. True if all is done."""
@@ -131,10 +132,11 @@ class Run:
                 check(f"{task_id}-{item}", failures.get(item), info.name == "Idempotent")
             counts[info.name] += 1
         for token, task_id in enumerate(self.jobs):
-            failures = self.tasks.failures(task_id)
-            if (self.tasks.get(task_id).status == "done") == bool(failures):
+            info, failures = self.tasks.get(task_id), self.tasks.failures(task_id)
+            if (info.status == "done") == bool(failures):
                 broken.append(f"the status of job {task_id} is wrong")
-            check(f"job-{token}", next(iter(failures), None), False)
+            check(f"job-{token}", next(iter(failures), None), info.name == "repeatable")
+        self._audit_lock(ledger.with_suffix(".locks"), counts, broken)
         ended = self.tasks.search(name="ended", limit=10**6)
         if Counter(info.params["task_id"] for info in ended) != self.endings:
             broken.append("on_end was not submitted once for each ending")
@@ -145,6 +147,22 @@ class Run:
         ):
             broken.append(f"the totals are wrong: {stats}")
         return {"faults": self.struck, "work": counts, "broken": broken}
+
+    def _audit_lock(self, path, counts, broken):
+        """Nothing can stop a holder whose host was frozen past its lease from going on."""
+        holders = {}
+        for token, what, at in map(str.split, path.read_text().splitlines()):
+            if what == "begins":
+                counts["holders of the lock"] += 1
+                holders = {each: (since, token) for each, (since, _) in holders.items()}
+                holders[token] = float(at), None
+                continue
+            since, other = holders.pop(token)
+            failures = self.tasks.failures(self.jobs[int(token)])
+            if other and float(at) - since > LEASE and failures and failures[0].in_doubt:
+                counts["holders frozen past their lease"] += 1
+            elif other:
+                broken.append(f"the jobs {token} and {other} held the lock at once")
 
 
 def unleash(database, faults, items, hosts, seed):

@@ -29,6 +29,27 @@ def note(token):
     run(f"job-{token}")
 
 
+@tasks.job(idempotent=True, **RETRIES)
+def repeatable(token):
+    run(f"job-{token}")
+
+
+@tasks.job
+def locked(token):
+    """Notes when it begins and ends, beside the ledger."""
+
+    def note(what):
+        with open(f"{LEDGER}.locks", "a") as file:
+            file.write(f"{token} {what} {time.monotonic()}\n")
+
+    note("begins")
+    try:
+        run(f"job-{token}")
+        time.sleep(0.1)
+    finally:
+        note("ends")
+
+
 @tasks.job
 def ended(task_id):
     pass

@@ -67,7 +67,7 @@ import os, sqlalchemy as sa, {module}
 def die(connection, cursor, statement, *_):
     if {statement!r} in statement:
         os.kill(os.getpid(), 9)
-{module}.tasks.get(1)
+{module}.tasks.get(2)
 """
 
 
@@ -78,7 +78,7 @@ def migrate_the_hard_way(shop, module, version):
         script = KILLED.format(module=module, statement=statement)
         assert sandbox.run(sys.executable, "-c", script).returncode == -9
         assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(version,)]
-    script = f"import {module}, sqlalchemy, tools; tools.wait_at('race'); {module}.tasks.get(1)"
+    script = f"import {module}, sqlalchemy, tools; tools.wait_at('race'); {module}.tasks.get(2)"
     racers = [sandbox.start(sys.executable, "-c", script) for _ in range(2)]
     gate.wait_for(2)
     gate.open()
@@ -135,7 +135,7 @@ def test_format_1_opens_whole_while_its_dispatcher_runs(make_shop, url, sandbox,
         0,
     )
     Gate(sandbox, "mended").wait_for()
-    shop.assert_each_ran_once(9, 3)
+    shop.assert_each_ran_once(shop.tasks.search()[0].id, 3)
     wait_until(lambda: shop.column(1, "counted") == "done")
     sandbox.write("mended", "")
     assert old_web_worker.wait() == 0
@@ -169,10 +169,11 @@ submit("send", lambda task: task.memo, item=1, raise_once=[1])
 submit("Mail", ended, n=3, refuse=[1])
 submit("Mail", lambda task: task.success == 2 and task.status == "pending", n=3, raise_once=[1])
 submit("Mail", ended, n="many")
-for go in ("second", "gate"):
+# The second dispatcher would join the first spread task, if that had items left.
+for go, n in (("second", 5), ("gate", 10)):
     submit("Mail", n=10, wait=[4], lock=go)
     submit("send", item=2, lock=go)
-    submit("Wide", n=10, wait=[4])
+    submit("Wide", n=n, wait=[4])
     submit("send", item=3, wait=[3])
     tools.wait_at(go)
 submit("send", item=4)
@@ -211,8 +212,8 @@ def test_format_2_opens_whole_while_its_dispatcher_runs(mail, sandbox, gate, rel
     shop.sql("UPDATE gsyncinvoke_shares SET lease_until = 0 WHERE task_id = 13")
     shop.let_an_hour_pass()
     shop.dispatcher()
-    for task_id in (11, 13):
-        assert (shop.wait_for(task_id).fail, shop.runs(task_id)) == (1, Counter({*range(10)} - {4}))
+    for task_id, n in ((11, 10), (13, 5)):
+        assert (shop.wait_for(task_id).fail, shop.runs(task_id)) == (1, Counter({*range(n)} - {4}))
     assert shop.wait_for(12).started_at >= shop.tasks.get(11).ended_at
     assert [shop.wait_for(each).success for each in (2, 7, 9)] == [1, 1, 3]
     shop.wait_for(14, "failed")
@@ -225,7 +226,7 @@ def test_format_2_opens_whole_while_its_dispatcher_runs(mail, sandbox, gate, rel
         shop.assert_each_ran_once(task_id, 10)
     assert shop.wait_for(16).started_at >= shop.tasks.get(15).ended_at
     assert old_web_worker.wait() == 0
-    assert [shop.wait_for(each).success for each in (18, 19)] == [1, 1]
+    assert [shop.wait_for(each).success for each in (18, shop.tasks.search()[0].id)] == [1, 1]
     assert Counter(each.item for each in shop.tries(0)) == {0: 3, 1: 2, 2: 2, 3: 2, 4: 1}
     assert (shop.tasks.get(4).status, shop.tasks.retry(8)) == ("cancelled", 1)
     assert "Traceback" not in old_dispatcher.output
@@ -308,3 +309,27 @@ def test_a_database_of_format_2_opens_whole(mail, sandbox, gate):
     assert shop.wait_for(5).started_at >= shop.tasks.get(4).ended_at
     shop.wait_for(6, "failed")
     shop.wait_for(shop.tasks.search(name="ended")[0].id)
+
+
+@on_sqlite
+def test_a_database_of_format_3_opens_whole(mail, sandbox, gate):
+    shutil.copy(ROOT / "tests/fixtures/format-3.sqlite", sandbox.path / "tasks.db")
+    shop = mail(job={"queue": "slow"}, task={"retries": 1}, job_workers={"default": 1, "slow": 1})
+    assert [(t.name, t.queue, t.status, t.success, t.fail) for t in shop.tasks.search()][::-1] == [
+        *(("send", "slow", "done", 1, 0), ("send", "slow", "failed", 0, 1)),
+        *(("Mail", "default", "pending", 2, 0), ("Mail", "default", "running", 4, 0)),
+        *(("send", "slow", "pending", 0, 0), ("send", "slow", "running", 0, 0)),
+    ]
+    assert str(shop.tasks.get(1).result) == "2030-01-31"
+    for traceback in (shop.tasks.failures(2)[0].traceback, shop.tasks.get(3).traceback):
+        assert traceback.endswith('raise ConnectionError("503")\nConnectionError: 503\n')
+    shop.sql("UPDATE gsyncinvoke_retries SET due_at = 0")
+    shop.sql("UPDATE gsyncinvoke_tasks SET wake_at = 0")
+    gate.open()
+    shop.dispatcher()
+    assert (shop.wait_for(3).fail, [each.item for each in shop.tries(3)]) == (1, [1])
+    assert (shop.wait_for(4).success, sorted(shop.runs(4))) == (9, [5, 6, 7, 8, 9])
+    assert shop.wait_for(5).started_at >= shop.tasks.get(4).ended_at
+    shop.wait_for(6, "failed")
+    assert [each.in_doubt for each in shop.tasks.failures(6)] == [True]
+    assert_counts_are_right(shop)

@@ -13,7 +13,18 @@ import sqlalchemy as sa
 from ..._core.errors import Error
 from .._endings import TryError
 from . import failures, items, jobs, rows, states
-from .schema import Held, Now, by_index, constant, leases, read_numbers, retries, tasks
+from .errors import describe, is_transient
+from .schema import (
+    Held,
+    Now,
+    by_index,
+    constant,
+    leases,
+    read_numbers,
+    retries,
+    tasks,
+    write_numbers,
+)
 from .statements import CompiledStatement, number
 
 T = TypeVar("T")
@@ -174,12 +185,21 @@ def end_for_task(connection: sa.Connection, lease: Any, crashes: int, idempotent
         connection.execute(
             leases.delete().where(leases.c.task_id == task.id, leases.c.id == lease.id)
         )
+    connection.exec_driver_sql("SAVEPOINT settling")
+    # If the record cannot be settled, the task's row keeps it, for a retry to settle or refuse.
     try:
         items.settle(connection, task, lease, idempotent, rest)
-    except ValueError as error:
-        # It is kept, so that a retry refuses the task.
-        values.update(started_items=lease.started_items, returned_items=lease.returned_items)
-        give_up(connection, task, f"Its record of running items is damaged: {error}")
+    except (ValueError, sa.exc.DBAPIError) as error:
+        memo = f"Its record of running items is damaged: {error}"
+        if isinstance(error, sa.exc.DBAPIError):
+            if is_transient(error):
+                raise
+            memo = f"The database refused a statement: {describe(error)}"
+        connection.exec_driver_sql("ROLLBACK TO SAVEPOINT settling")
+        for name, more in (("started_items", ""), ("returned_items", write_numbers(rest))):
+            earlier = "" if is_own_row else getattr(task, name)
+            values[name] = " ".join(filter(None, [earlier, getattr(lease, name), more]))
+        give_up(connection, task, memo)
     # Holders that die together count as one crash.
     values["crashes"] = max(0 if has_progress else task.crashes, lease.crashes + crashes)
     rows.update(connection, task.id, **values)

@@ -6,9 +6,12 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+import sqlalchemy as sa
+
 from ..._core.text import printable
 from ..._os.log import log
 from .._db import leases
+from .._db.errors import describe, is_transient
 from .._db.schema import Held
 from .._store.database import Database
 
@@ -23,6 +26,7 @@ class _Watch:
     since: float
     # When its rows were first seen to be writable, since it went silent.
     challenged_at: float = math.inf
+    was_refused: bool = False
 
 
 class Recovery:
@@ -61,9 +65,17 @@ class Recovery:
             watch.challenged_at = min(watch.challenged_at, monotonic()) if is_writable else math.inf
             return
         watch.challenged_at, idempotent = math.inf, bool(options and options.idempotent)
-        held = self._database.write(
-            partial(leases.end_silent, seen=lease, idempotent=idempotent), 1.0
-        )
+        end = partial(leases.end_silent, seen=lease, idempotent=idempotent)
+        try:
+            held = self._database.write(end, 1.0)
+        except sa.exc.DBAPIError as error:
+            if is_transient(error):
+                raise
+            # It must hold up no other lease, and no other work of the dispatcher.
+            if not watch.was_refused:
+                log.error("A lost process's work stays running for now: %s", describe(error))
+            watch.was_refused = True
+            return
         for task in (held or [])[:10]:
             log.warning(
                 "%s %s %d has lost a process. What was running there is in doubt, unless it is "
