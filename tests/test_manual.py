@@ -31,16 +31,16 @@ def test_it_builds_without_warnings(sandbox):
 
 def test_every_page_with_code_is_named_by_a_test(sandbox):
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    pages = [path.name for path in ROOT.glob("docs/*.rst") if write_code(sandbox, path)]
+    pages = [path for path in ROOT.glob("docs/**/*.rst") if write_code(sandbox, path)]
     assert pages
-    assert [page for page in pages if f"docs/{page}" not in tests] == []
+    assert [page for page in pages if str(page.relative_to(ROOT)) not in tests] == []
 
 
 @pytest.mark.parametrize(
     ("page", "output"),
     [
-        ("docs/calls.rst", ""),
-        ("docs/tasks.rst", "from shop-1 to user 20"),
+        ("docs/reference/calls.rst", ""),
+        ("docs/reference/tasks.rst", "from shop-1 to user 20"),
     ],
 )
 def test_a_pages_script_runs(sandbox, page, output):
@@ -51,14 +51,14 @@ def test_a_pages_script_runs(sandbox, page, output):
 
 
 def test_its_tests_pass(sandbox):
-    write_code(sandbox, "docs/calls.rst")
-    result = sandbox.run("pytest", "-q", *write_code(sandbox, "docs/testing.rst"))
+    write_code(sandbox, "docs/reference/calls.rst")
+    result = sandbox.run("pytest", "-q", *write_code(sandbox, "docs/reference/testing.rst"))
     assert result.returncode == 0, result.stdout
 
 
 def test_its_gunicorn_configuration_works(sandbox):
-    write_code(sandbox, "docs/calls.rst")
-    write_code(sandbox, "docs/running.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
+    write_code(sandbox, "docs/reference/running.rst")
     sandbox.write("app.py", "from web import app\nimport drivers, web\nweb.sync = drivers.sync")
     assert (
         Server(sandbox, lambda fd: ("gunicorn", "-b", f"fd://{fd}", "app:app")).value("square", 3)
@@ -67,7 +67,7 @@ def test_its_gunicorn_configuration_works(sandbox):
 
 
 def test_its_session_and_its_integrations_work(sandbox):
-    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
     result = sandbox.run(sys.executable, "-c", USE_THE_BANK)
     assert result.stdout == "('a1', Decimal('33.3'))\n", result.stderr
     entries = execute(f"sqlite:///{sandbox.path}/bank.db", "SELECT * FROM entries")
@@ -75,14 +75,14 @@ def test_its_session_and_its_integrations_work(sandbox):
 
 
 def test_its_asyncio_script_runs(sandbox):
-    write_code(sandbox, "docs/calls.rst")
-    write_code(sandbox, "docs/asyncio.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
+    write_code(sandbox, "docs/reference/asyncio.rst")
     result = sandbox.run(sys.executable, "main.py")
     assert result.stdout == "10 rows\n", result.stderr
 
 
 def test_its_recipes_stop_the_query_and_keep_the_driver(serve, sandbox, url, wide_margin):
-    write_code(sandbox, "docs/timeouts.rst")
+    write_code(sandbox, "docs/reference/timeouts.rst")
     dialect = url.split(":")[0].split("+")[0]
     base, error = {
         "sqlite": ("cancelling.SQLite", InvokeTimeout),

@@ -266,6 +266,6 @@ for size in (10, 10**6):
 
 
 def test_the_manuals_upload_and_download(sandbox):
-    write_code(sandbox, "docs/calls.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
     result = sandbox.run(sys.executable, "-c", PACK)
     assert result.stdout.split() == ["10", "1000000"], result.stderr

@@ -115,7 +115,7 @@ def test_the_manuals_token_stream_stops_its_thread(shared, sandbox):
         tokens = queue.SimpleQueue()
         return runpy.run_path(recipe)["stream"](generate, iter(tokens.get, None))
 
-    write_code(sandbox, "docs/models.rst")
+    write_code(sandbox, "docs/reference/models.rst")
     recipe, sync = str(sandbox.path / "tokens.py"), shared(workers=1, kill_after=1000)
     stream = sync.offload(complete)()
     assert next(stream) == "token"

@@ -137,11 +137,11 @@ def test_the_example_sells_and_raises_prices(sandbox, example):
 
 def test_the_manuals_pool_and_its_tests(sandbox, example):
     (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
-    write_code(sandbox, "docs/django.rst")
+    write_code(sandbox, "docs/reference/django.rst")
     succeed(sandbox.run(*MANAGE, "test"))
 
 
 def test_the_manuals_job_and_its_tests(sandbox, example):
     (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
-    write_code(sandbox, "docs/django-jobs.rst")
+    write_code(sandbox, "docs/reference/django-jobs.rst")
     succeed(sandbox.run(*MANAGE, "test", "shop.test_jobs"))

@@ -54,7 +54,7 @@ def test_results_errors_signals_and_late_names(sandbox, project):
 
 
 def test_the_manuals_settings_and_task(sandbox, project):
-    write_code(sandbox, "docs/django-jobs.rst")
+    write_code(sandbox, "docs/reference/django-jobs.rst")
     project(f"{BARE}\nROOT_URLCONF = None\nfrom .task_settings import TASKS")
     enqueue = "from shop.reports import report; print(report.enqueue(2030).id)"
     job_id = succeed(sandbox.run(*MANAGE, "shell", "-v", "0", "-c", enqueue)).strip()

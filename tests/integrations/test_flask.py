@@ -174,7 +174,7 @@ def test_an_application_that_names_no_framework_is_not_loaded_further(sandbox):
 
 def test_the_manuals_application_and_its_tests(sandbox):
     shutil.rmtree(sandbox.path / "shop")
-    write_code(sandbox, "docs/flask.rst")
+    write_code(sandbox, "docs/reference/flask.rst")
     result = sandbox.run(
         "pytest", "-q", "test_shop.py", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     )

@@ -97,7 +97,7 @@ def test_a_task_has_spans_and_its_faults_reach_sentry(sandbox, read):
 
 
 def test_the_manuals_script_has_one_trace(sandbox):
-    write_code(sandbox, "docs/observability.rst")
+    write_code(sandbox, "docs/reference/observability.rst")
     result = sandbox.run(sys.executable, "main.py")
     assert result.returncode == 0, result.stderr
     traces = dict(line.split()[1:] for line in result.stdout.splitlines() if line[:5] == "span ")

@@ -79,7 +79,12 @@ app, asgi_app = wsgi.get_wsgi_application(), asgi.get_asgi_application()
 
 @pytest.fixture
 def manual(sandbox):
-    for page in ("docs/calls.rst", "docs/tasks.rst", "docs/dashboard.rst", "docs/metrics.rst"):
+    for page in (
+        "docs/reference/calls.rst",
+        "docs/reference/tasks.rst",
+        "docs/reference/dashboard.rst",
+        "docs/reference/metrics.rst",
+    ):
         write_code(sandbox, page)
 
 

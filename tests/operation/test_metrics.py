@@ -129,9 +129,9 @@ def test_no_counter_falls_at_any_step_of_a_calls_end(serve):
 
 
 def test_the_manuals_registration_works_in_multiprocess_mode(sandbox):
-    write_code(sandbox, "docs/calls.rst")
-    write_code(sandbox, "docs/running.rst")
-    write_code(sandbox, "docs/metrics.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
+    write_code(sandbox, "docs/reference/running.rst")
+    write_code(sandbox, "docs/reference/metrics.rst")
     command = ("gunicorn", "monitoring:metrics_app", "-b")
     env = {"PROMETHEUS_MULTIPROC_DIR": str(sandbox.temp)}
     server = Server(sandbox, lambda fd: (*command, f"fd://{fd}"), env=env)

@@ -90,7 +90,7 @@ def test_a_database_that_is_down_is_a_metric(sandbox):
 
 
 def test_the_manuals_alerts_name_real_metrics(make_shop):
-    rules = (ROOT / "docs/metrics.rst").read_text().split("code:: yaml")[1]
+    rules = (ROOT / "docs/reference/metrics.rst").read_text().split("code:: yaml")[1]
     exported = {name.split()[0] for name in scrape(make_shop().tasks)}
     assert set(re.findall(r"gsyncinvoke_(\w+)", rules)) == exported | {"up"}
 

@@ -47,8 +47,8 @@ def record_until(stop, sync, thread):
 
 
 def test_the_manuals_script_finds_the_server_unaided(sandbox):
-    write_code(sandbox, "docs/calls.rst")
-    write_code(sandbox, "docs/running.rst")
+    write_code(sandbox, "docs/reference/calls.rst")
+    write_code(sandbox, "docs/reference/running.rst")
     (elsewhere := sandbox.path / "elsewhere").mkdir()
     server = Server(
         sandbox,

@@ -66,7 +66,7 @@ def test_without_the_model_it_says_how_to_get_it(sandbox, folder):
 
 
 def test_the_manuals_code_serves_a_model(sandbox):
-    write_code(sandbox, "docs/models.rst")
+    write_code(sandbox, "docs/reference/models.rst")
     script = "import numpy; numpy.save('matrix.npy', numpy.eye(2) * 3)"
     assert sandbox.run(sys.executable, "-c", script).returncode == 0
     server = Server(sandbox, lambda fd: ("gunicorn", "-b", f"fd://{fd}", "app:app"))

@@ -6,7 +6,7 @@ import pytest
 from manual import write_code
 
 
-@pytest.mark.parametrize("page", ["docs/task-options.rst", "docs/jobs.rst"])
+@pytest.mark.parametrize("page", ["docs/reference/task-options.rst", "docs/reference/jobs.rst"])
 def test_a_pages_script_runs(sandbox, page):
     write_code(sandbox, page)
     result = sandbox.run(sys.executable, "main.py")
@@ -14,6 +14,6 @@ def test_a_pages_script_runs(sandbox, page):
 
 
 def test_the_tests_of_jobs_pass(sandbox):
-    write_code(sandbox, "docs/jobs.rst")
+    write_code(sandbox, "docs/reference/jobs.rst")
     result = sandbox.run("pytest", "-q", "test_shop.py")
     assert "2 passed" in result.stdout, result.stdout
