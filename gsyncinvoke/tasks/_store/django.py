@@ -48,6 +48,8 @@ def url_of(wrapper: Any) -> sa.URL:
         path = unquote(urlsplit(name).path) if name.startswith("file:") else name
         return sa.URL.create("sqlite", database=":memory:" if wrapper.is_in_memory_db() else path)
     given = wrapper.get_connection_params()
+    # Django 4.2 asks MySQL for utf8, which has no emoji, and leaves PostgreSQL's encoding open.
+    given |= {"charset": "utf8mb4"} if wrapper.vendor == "mysql" else {"client_encoding": "UTF8"}
     if isinstance(ssl := given.get("ssl"), dict):
         given |= {f"ssl_{key}": value for key, value in ssl.items()}
     if role := wrapper.settings_dict["OPTIONS"].get("assume_role"):
