@@ -59,12 +59,6 @@ class Admin:
     def now(self) -> datetime:
         return self.read(reports.now)
 
-    def moment_after(self, delay: timedelta) -> datetime:
-        try:
-            return self.now() + delay
-        except OverflowError:
-            raise ConfigError("That time is after the year 9999. Give an earlier one.") from None
-
     def missing_file(self) -> str | None:
         """The path of the queue's SQLite file, if there is no such file yet."""
         database = Database(self.config)

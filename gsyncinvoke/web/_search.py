@@ -47,19 +47,27 @@ class Finder:
         self, wanted: Filter, limit: int, before: int | None = None, after: int | None = None
     ) -> list[reports.TaskRow]:
         """The newest first. Pages go by id, so a late one costs no more than the first."""
-        return reports.describe(self._connection, self._ids(wanted, limit, before, after))
+        return reports.describe(self._connection, self.ids(wanted, limit, before, after))
+
+    def ids_to_retry(self, wanted: Filter, limit: int) -> list[int]:
+        done = replace(wanted, statuses=["done"], has_failures=True)
+        searches = {"done": done, "failed": replace(wanted, statuses=["failed"])}
+        chosen = [
+            each for status, each in searches.items() if status in (wanted.statuses or searches)
+        ]
+        return [task_id for each in chosen for task_id in self.ids(each, limit)]
 
     def has_task(self, task_id: int) -> bool:
         return bool(reports.describe(self._connection, [task_id]))
 
     def count(self, wanted: Filter, most: int) -> dict[TaskStatus, int | None]:
         """By status. None is more than `most`, where the tasks have to be counted one by one."""
-        known = self._count_by_name_and_queue(wanted)
+        known = self._candidates(wanted)
         if (wanted.owner, wanted.key, wanted.group) == (None,) * 3 and not wanted.has_failures:
             return {status: known[status] for status in TaskStatus}
         counts: dict[TaskStatus, int | None] = dict.fromkeys(TaskStatus, 0)
         for status in filter(known.get, TaskStatus):
-            found = len(self._ids(replace(wanted, statuses=[status]), most + 1))
+            found = len(self.ids(replace(wanted, statuses=[status]), most + 1))
             counts[status] = found if found <= most else None
         return counts
 
@@ -88,24 +96,30 @@ class Finder:
         return reports.recent_labels(self._connection, _MOST_COMPARED)
 
     def _is_stored(self, column: str, text: str) -> bool:
-        return bool(self._ids(Filter(owner=text) if column == "owner" else Filter(key=text), 1))
+        return bool(self.ids(Filter(owner=text) if column == "owner" else Filter(key=text), 1))
 
-    def _count_by_name_and_queue(self, wanted: Filter) -> Counter[str]:
+    def _candidates(self, wanted: Filter) -> Counter[str]:
+        """By status, how many have a name and a queue that can match."""
+        names = None if wanted.group is None else reports.names_in(self._connection, wanted.group)
         sums = Counter[str]()
         for each in self.counts:
             is_named = wanted.name in (None, each.name) and wanted.queue in (None, each.queue)
-            has_status = each.status in (wanted.statuses or list(TaskStatus))
-            if is_named and has_status and (each.fail or not wanted.has_failures):
+            has_failed = each.fail and (names is None or each.name in names)
+            if is_named and (has_failed or not (wanted.has_failures or names is not None)):
                 sums[each.status] += each.tasks
         return sums
 
-    def _ids(
+    def ids(
         self, wanted: Filter, limit: int, before: int | None = None, after: int | None = None
     ) -> list[int]:
-        if wanted != Filter():
-            wanted = replace(wanted, statuses=list(self._count_by_name_and_queue(wanted)))
-            if not wanted.statuses:
+        # For these, a search may read all tasks of a status before it finds that none matches.
+        if wanted.group is not None or wanted.queue is not None or wanted.has_failures:
+            possible, everything = self._candidates(wanted), self._candidates(Filter())
+            statuses = [s for s in TaskStatus if wanted.statuses is None or s in wanted.statuses]
+            if not any(possible[s] for s in statuses):
                 return []
+            kept = [s for s in statuses if possible[s] or everything[s] <= _MOST_COUNTED]
+            wanted = replace(wanted, statuses=kept)
         return queries.find_ids(self._connection, wanted, limit, before, after)
 
 
@@ -206,7 +220,7 @@ class SearchPages:
             counts = {} if "group" in search.given else finder.count(others.filter, _MOST_COUNTED)
             values = {"names": finder.names, "queues": finder.queues, "counts": counts}
             # One more than a page, to learn whether there is another.
-            rows = finder.tasks(search.filter, _PAGE + 1, before, after)
+            rows = [] if search.unknown else finder.tasks(search.filter, _PAGE + 1, before, after)
             return search, rows, {**values, "others": others.given, "now": reports.now(connection)}
 
         search, rows, values = read(self._admin, gather)
@@ -260,13 +274,15 @@ class SearchPages:
             last_id = max(queries.find_ids(connection, Filter(), 1), default=0)
             fence = {"last_id": last_id, "ended_by": to_milliseconds(reports.now(connection))}
             wanted = _fenced(search, verb, **fence)
-            counted: tuple[int | None, int | None, bool]
+            finder = Finder(connection, config)
+            counted: tuple[int | None, int | None, bool] = None, None, True
             if verb == "retry":
-                found = reports.count_retries(connection, wanted, _MOST_CONFIRMED)
-                counted = found or (None, None, True)
+                ids = finder.ids_to_retry(wanted, _MOST_CONFIRMED + 1)
+                if len(ids) <= _MOST_CONFIRMED:
+                    counted = reports.count_retries(connection, ids, wanted)
             else:
                 unfinished = set(wanted.statuses or TaskStatus) - set(FINISHED)
-                by_status = Finder(connection, config).count(wanted, _MOST_CONFIRMED)
+                by_status = finder.count(wanted, _MOST_CONFIRMED)
                 counts = [by_status[TaskStatus(status)] for status in unfinished]
                 total = None if None in counts else sum(filter(None, counts))
                 counted = total, total, False

@@ -5,7 +5,7 @@ None of it costs more when more tasks wait or have finished.
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -98,26 +98,16 @@ def retrying(connection: sa.Connection) -> list[Any]:
     return list(connection.execute(query.order_by(tasks.c.id)))
 
 
-def count_retries(
-    connection: sa.Connection, wanted: Filter, most: int
-) -> tuple[int, int, bool] | None:
-    """How many tasks a retry of all would change without and with the items in doubt, and whether
-    there are such items. None if there are more than `most` tasks to look at.
+def count_retries(connection: sa.Connection, ids: list[int], only: Filter) -> tuple[int, int, bool]:
+    """How many of these a retry would change, without and with the items in doubt, and whether
+    there are such items.
     """
-    ids = []
-    for status in ("done", "failed"):
-        if wanted.statuses is None or status in wanted.statuses:
-            has_failures = wanted.has_failures or status == "done"
-            search = replace(wanted, statuses=[status], has_failures=has_failures)
-            ids += queries.find_ids(connection, search, most + 1)
-    if len(ids) > most:
-        return None
     columns = sa.select(*tasks.c["id", "status", "stage", "held", "is_job", "task_key"])
     certain, with_doubt = dict[int, int](), dict[int, int]()
     for part in rows.in_parts(ids):
         found = list(connection.execute(columns.where(tasks.c.id.in_(part))))
-        certain |= changes.retryable(connection, found, False, wanted)
-        with_doubt |= changes.retryable(connection, found, True, wanted)
+        certain |= changes.retryable(connection, found, False, only)
+        with_doubt |= changes.retryable(connection, found, True, only)
     return len(certain), len(with_doubt), certain != with_doubt
 
 
@@ -289,6 +279,11 @@ def groups(connection: sa.Connection, limit: int, offset: int = 0) -> list[Failu
         for key, found in members.items()
         if found
     ]
+
+
+def names_in(connection: sa.Connection, group: int) -> set[str]:
+    is_open = tracebacks.c.group_id == group, tracebacks.c.failures > 0
+    return set(connection.scalars(sa.select(tracebacks.c.name).where(*is_open)))
 
 
 def last_traceback(connection: sa.Connection, traceback_id: int | None) -> str | None:
