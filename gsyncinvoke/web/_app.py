@@ -14,8 +14,9 @@ from werkzeug.routing import Map, Rule
 from .._caller.invoker import SyncInvoker, definition_of
 from .._core.errors import ConfigError
 from .._launcher.readings import read_own_servers
+from .._os import native
 from . import _security as security
-from ._page import PageRequest
+from ._page import PageRequest, compile_templates
 from ._pools import ServerPages
 
 if TYPE_CHECKING:
@@ -110,6 +111,9 @@ class Dashboard:
                 names = (name for _, _, name in _ROUTES if hasattr(pages, name))
                 self._views.update({name: getattr(pages, name) for name in names})
         self._sections = [name for name in _SECTIONS if name in self._views]
+        if native.current_hub() is not None:
+            # Now, because a page's first request would hold the hub while it did so.
+            compile_templates()
 
     def __call__(
         self, environ: "WSGIEnvironment", start_response: "StartResponse"

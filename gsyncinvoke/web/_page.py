@@ -94,6 +94,11 @@ _templates.filters.update(
 )
 
 
+def compile_templates() -> None:
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
 @dataclass(frozen=True)
 class PageRequest:
     """One authorized request."""
