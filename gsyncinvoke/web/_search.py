@@ -24,6 +24,7 @@ from ._tasks import UNCERTAIN, database_errors, read, to_milliseconds
 _PAGE = 25
 _GROUPS = 20
 _RECENT = 8
+_FEW = 500
 # Counting stops here, so that a page costs the same with any number of tasks.
 _MOST_COUNTED = 1000
 _MOST_CONFIRMED = 5000
@@ -118,8 +119,14 @@ class Finder:
             statuses = [s for s in TaskStatus if wanted.statuses is None or s in wanted.statuses]
             if not any(possible[s] for s in statuses):
                 return []
-            kept = [s for s in statuses if possible[s] or everything[s] <= _MOST_COUNTED]
+            kept = [s for s in statuses if possible[s] or everything[s] < _FEW]
             wanted = replace(wanted, statuses=kept)
+            # No index has both an owner and a queue, so start from the queue if it is small.
+            if wanted.owner and wanted.queue and sum(map(possible.__getitem__, kept)) < _FEW:
+                ids = self.ids(replace(wanted, owner=None), _FEW, before, after)
+                rows = reports.describe(self._connection, ids)
+                owned = sorted(row.id for row in rows if row.owner == wanted.owner)
+                return (owned[::-1] if after is None else owned)[:limit]
         return queries.find_ids(self._connection, wanted, limit, before, after)
 
 

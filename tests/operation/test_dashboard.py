@@ -183,8 +183,10 @@ def test_search_and_paging(shop):
     assert listed(client.get("/tasks?name=Count&owner=shop+0&before=40")) == [30, 20, 10]
     for query in ("status=canceled", "name=Count&status=canceled", "owner=shop+0&status=canceled"):
         assert listed(client.get(f"/tasks?{query}")) == [20]
-    odd = client.get("/tasks?owner=shop+1")
-    assert listed(client.get(link(odd, "page-older"))) == [9, 7, 5, 3, 1]
+    for query in ("owner=shop+1", "owner=shop+1&queue=default"):
+        older = client.get(link(odd := client.get(f"/tasks?{query}"), "page-older"))
+        assert listed(older) == [9, 7, 5, 3, 1]
+        assert listed(client.get(link(older, "page-newer"))) == listed(odd)
 
 
 @on_sqlite
