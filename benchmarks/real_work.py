@@ -19,6 +19,7 @@ QUERIES = {"5ms": "A 5 ms query", "look-up": "An indexed look-up"}
 CONTENDERS = {
     OURS: (),
     "psycogreen": (),
+    "gipc": (),
     "threads": (),
     "gthread": ("-k", "gthread", "--threads", CONNECTIONS),
     "dirty": ("--dirty-app", "shop_dirty:Shop", "--dirty-workers", CONNECTIONS),
@@ -73,4 +74,6 @@ def real_work(results):
                     rates[name], seconds = _load(server, path, SECONDS)
                     results.add(f"{title}, requests/s", name, rates[name])
                     results.add(f"{title}, µs of CPU for each request", name, seconds * 1e6)
-                results.add(f"{title}, over psycogreen", OURS, rates[OURS] / rates["psycogreen"])
+                for name in (OURS, "gipc"):
+                    ratio = rates[name] / rates["psycogreen"]
+                    results.add(f"{title}, over psycogreen", name, ratio)

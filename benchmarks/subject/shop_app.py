@@ -63,6 +63,27 @@ def psycogreen():
     return _from_a_pool(shop.connect, shop.query)
 
 
+def gipc():
+    """A bare pipe to each process, with no deadline: the least that a call to a process costs."""
+    from gipc import pipe, start_process
+
+    def serve(end):
+        connection = shop.connect()
+        while True:
+            end.put(shop.query(connection, *end.get()))
+
+    def connect():
+        ours, theirs = pipe(duplex=True)
+        start_process(serve, (theirs,), daemon=True)
+        return ours
+
+    def run(end, *arguments):
+        end.put(arguments)
+        return end.get()
+
+    return _from_a_pool(connect, run)
+
+
 def dirty():
     """get_dirty_client() would give all greenlets one client, which makes one call at a time."""
     from gunicorn.dirty.client import DirtyClient, get_dirty_socket_path
