@@ -1,8 +1,10 @@
+import gzip
 import sys
 
 import pytest
+import requests
 from databases import execute
-from harness import ROOT, Server
+from harness import PATIENCE, ROOT, Server, wait_until
 from manual import write_code
 from test_real_drivers import DRIVER, SLOW
 from tools import BRIEF
@@ -17,11 +19,28 @@ with gsyncinvoke.serving("bank", "traced"):
     decimal.getcontext().prec = 3
     print(traced.billing.invoke().share(100, 3))
 """
+WHOLE_SITE = """
+import app, monitoring, uploads
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+site = DispatcherMiddleware(app.app, {"/uploads": uploads.app, "/metrics": monitoring.metrics_app})
+"""
+WELCOME = """
+from gsyncinvoke.testing import inline
+from jobs import tasks, welcome
+with inline(tasks):
+    print(tasks.get(welcome.submit(3)).result)
+"""
 # The server ends the statement just before the deadline. A stall must not let the alarm in between.
 LATE_ALARM = """
 import tools
 Database.query_with_late_alarm = lambda self, sql: tools.expire(1000) or self.query(sql)
 """
+
+
+def run_pytest(sandbox, *files):
+    result = sandbox.run("pytest", "-q", *files, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert result.returncode == 0, result.stdout
+    return result.stdout
 
 
 def test_it_builds_without_warnings(sandbox):
@@ -41,6 +60,8 @@ def test_every_page_with_code_is_named_by_a_test(sandbox):
     [
         ("docs/reference/calls.rst", ""),
         ("docs/reference/tasks.rst", "from shop-1 to user 20"),
+        ("docs/reference/task-options.rst", ""),
+        ("docs/reference/jobs.rst", ""),
     ],
 )
 def test_a_pages_script_runs(sandbox, page, output):
@@ -50,10 +71,43 @@ def test_a_pages_script_runs(sandbox, page, output):
     assert output in result.stdout + result.stderr
 
 
-def test_its_tests_pass(sandbox):
-    write_code(sandbox, "docs/reference/calls.rst")
-    result = sandbox.run("pytest", "-q", *write_code(sandbox, "docs/reference/testing.rst"))
-    assert result.returncode == 0, result.stdout
+def test_the_guides_tests_pass(sandbox):
+    # Both pages have an app.py, so each runs in its turn.
+    write_code(sandbox, "docs/guide/offloading.rst")
+    assert "4 passed" in run_pytest(sandbox, *write_code(sandbox, "docs/guide/testing.rst"))
+    write_code(sandbox, "docs/guide/jobs.rst")
+    assert "3 passed" in run_pytest(sandbox, "test_jobs.py")
+
+
+def test_the_guides_script_runs(sandbox):
+    write_code(sandbox, "docs/guide/offloading.rst")
+    result = sandbox.run(sys.executable, *write_code(sandbox, "docs/guide/where.rst"))
+    assert result.stdout == "Ada\n", result.stderr
+
+
+def test_the_guides_server_packs_an_upload_runs_a_job_and_has_metrics(sandbox):
+    write_code(sandbox, "docs/guide/offloading.rst")
+    (sandbox.path / "app.py").rename(sandbox.path / "uploads.py")
+    for page in ("docs/guide/jobs.rst", "docs/guide/deploying.rst", "docs/guide/watching.rst"):
+        write_code(sandbox, page)
+    sandbox.write("whole.py", WHOLE_SITE)
+    server = Server(sandbox, lambda fd: ("gunicorn", "-b", f"fd://{fd}", "whole:site"))
+    url, log = f"http://127.0.0.1:{server.port}", b"GET /\n" * 500_000
+    with requests.Session() as client:
+        client.trust_env = False
+        packed = client.post(f"{url}/uploads/pack", files={"log": log}, timeout=PATIENCE)
+        job = client.post(f"{url}/signup", {"address": "ada"}, timeout=PATIENCE).json()["job"]
+    assert gzip.decompress(packed.content) == log
+    wait_until(lambda: server.get(f"/jobs/{job}").json["status"] == "done")
+    metrics = server.get("/metrics").body.decode()
+    assert 'gsyncinvoke_up{pool="cpu"} 1.0' in metrics
+    assert "gsyncinvoke_dispatchers 1.0" in metrics
+
+
+def test_the_readmes_job_runs(sandbox):
+    write_code(sandbox, "README.rst")
+    result = sandbox.run(sys.executable, "-c", WELCOME)
+    assert result.stdout == "Welcome, user 3\n", result.stderr
 
 
 def test_its_gunicorn_configuration_works(sandbox):

@@ -35,7 +35,7 @@ def test_a_wheel_an_sdist_and_a_git_url_each_run_the_quick_start(sandbox):
     succeed(sandbox, sys.executable, "-m", "venv", "--without-pip", "empty")
     sandbox.env["PATH"] = f"{sandbox.path}/empty/bin:/usr/bin:/bin"
     pip = (sys.executable, "-m", "pip", "--python", "empty/bin/python")
-    assert write_code(sandbox, "README.rst") == ["app.py"]
+    assert write_code(sandbox, "README.rst") == ["app.py", "jobs.py"]
     # pip removes the files of the last installation first.
     again = ("--force-reinstall", "--no-deps")
     for arguments in ((wheel, "flask"), (sdist, *again), (f"git+file://{source}", *again)):

@@ -141,7 +141,10 @@ def test_the_manuals_pool_and_its_tests(sandbox, example):
     succeed(sandbox.run(*MANAGE, "test"))
 
 
-def test_the_manuals_job_and_its_tests(sandbox, example):
-    (sandbox.path / "mysite/urls.py").write_text("urlpatterns = []")
-    write_code(sandbox, "docs/reference/django-jobs.rst")
-    succeed(sandbox.run(*MANAGE, "test", "shop.test_jobs"))
+def test_the_guide_adds_a_job_and_a_call_to_a_new_project(sandbox):
+    start_project(sandbox)(f"{BARE}\nINSTALLED_APPS = ['shop']")
+    sandbox.write("shop/__init__.py", "")
+    shutil.copy(ROOT / "examples/django_app/shop/models.py", sandbox.path / "shop")
+    write_code(sandbox, "docs/guide/django.rst")
+    result = sandbox.run(*MANAGE, "test")
+    assert (result.returncode, "Ran 3 tests" in result.stderr) == (0, True), result.stderr

@@ -173,7 +173,7 @@ def test_it_costs_nothing_when_off_and_needs_gevent(sandbox):
 
 
 def test_the_manuals_example_names_its_line(sandbox):
-    write_code(sandbox, "docs/reference/blocking.rst")
+    write_code(sandbox, "docs/guide/blocking.rst")
     server = Server(sandbox, lambda fd: ("gunicorn", "-b", f"fd://{fd}", "app:app"))
     (line,) = wait_until(lambda: server.get("/login") and reported(sandbox)[:1])
     assert "scrypt" in (sandbox.path / "app.py").read_text().splitlines()[line.line - 1]
