@@ -96,6 +96,7 @@ setup(
             "numpy",
             "Pebble",
             "pgqueuer",
+            "uvloop",
             "procrastinate",
             "psycogreen",
             "psycopg[binary,pool]",

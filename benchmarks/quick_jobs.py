@@ -54,7 +54,7 @@ def huey(url):
 def pgqueuer(url):
     with imported("pgqueuer_batch", url=url) as module, module.connection():
         module.install()
-        yield module, _processes(*[["pgq", "run", "pgqueuer_batch:main"]] * 2)
+        yield module, _processes(*[["python", "-m", "pgqueuer_batch"]] * 2)
 
 
 @contextlib.contextmanager

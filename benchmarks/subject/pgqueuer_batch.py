@@ -1,11 +1,11 @@
 import asyncio
-import contextlib
 import functools
 import json
 import os
 
 import asyncpg
 import psycopg
+import uvloop
 from marks import mark
 from pgqueuer import PgQueuer
 from pgqueuer.db import AsyncpgDriver, SyncPsycopgDriver
@@ -14,7 +14,6 @@ from pgqueuer.queries import Queries, SyncQueries
 url = json.loads(os.environ["QUEUE"])["url"].replace("+psycopg2", "")
 
 
-@contextlib.asynccontextmanager
 async def main():
     queue = PgQueuer(AsyncpgDriver(await asyncpg.connect(url)))
 
@@ -22,7 +21,7 @@ async def main():
     async def do(job):
         mark(int(job.payload))
 
-    yield queue
+    await queue.run()
 
 
 def install():
@@ -53,3 +52,7 @@ def is_done(job_id):
 
 def is_empty():
     return not connection().execute("SELECT 1 FROM pgqueuer LIMIT 1").fetchone()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
