@@ -9,9 +9,8 @@ if _find_spec("sqlalchemy") is None:
     raise missing_extra("tasks", "SQLAlchemy")
 
 from ._job import Job
-from ._model import ItemFailure, TaskInfo, TaskNotFound, TaskStatus
+from ._model import ItemFailure, TaskInfo, TaskNotFound, TaskStats, TaskStatus
 from ._queue import TaskQueue, include_name
-from ._stats import TaskStats
 from ._task import ItemFailed, SlowDown, Task
 from ._worker.board import current_job
 

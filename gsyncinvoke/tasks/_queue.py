@@ -17,10 +17,9 @@ from . import _values as values
 from ._access import Access
 from ._config import DEFAULT_QUEUE, LARGEST_INTEGER, Options, QueueConfig
 from ._job import Job
-from ._model import FINISHED, Filter, ItemFailure, TaskInfo, TaskStatus
+from ._model import FINISHED, Filter, ItemFailure, TaskInfo, TaskStats, TaskStatus
 from ._registry import Registry
 from ._schedule import Schedule
-from ._stats import TaskStats
 from ._task import Task
 
 if TYPE_CHECKING:

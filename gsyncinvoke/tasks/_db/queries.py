@@ -208,7 +208,8 @@ _COUNTS = sa.union_all(
 def counts(connection: sa.Connection) -> list[Count]:
     sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
     for row in connection.execute(_COUNTS):
-        sums[row[:5]] = [a + int(b) for a, b in zip(sums[row[:5]], row[5:], strict=True)]
+        key = tuple(row[:5])
+        sums[key] = [a + int(b) for a, b in zip(sums[key], row[5:], strict=True)]
     return [Count(*key, *each) for key, each in sums.items() if key[4] is not None and any(each)]
 
 

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from .._model import Filter, TaskInfo, TaskStatus
+from .._model import Filter, TaskInfo, TaskStats, TaskStatus
 from .._schedule import Schedule
-from .._stats import TaskStats
 from .._values import from_json, from_milliseconds
 from . import changes, failures, leases, queries, rows, schema, sweep
 from .dispatchers import lacking, live

@@ -19,7 +19,9 @@ _KEY = "is_job", "queue", "name", "version", "status"
 _SUMS = "tasks", "success", "fail"
 
 _IS_FREE = tasks.c.held + constant(0) == constant(Held.NOBODY)
-_COUNTED = tasks.c[("id", *_KEY[:4], "counted", "counted_success", "counted_fail")]
+_COUNTED = tasks.c[
+    "id", "is_job", "queue", "name", "version", "counted", "counted_success", "counted_fail"
+]
 _UNSWEPT = (
     by_index(sa.select(*_COUNTED, *tasks.c["status", "success", "fail", "lock_name"]), "unswept")
     .where(_IS_FREE)
