@@ -147,4 +147,4 @@ def test_the_guide_adds_a_job_and_a_call_to_a_new_project(sandbox):
     shutil.copy(ROOT / "examples/django_app/shop/models.py", sandbox.path / "shop")
     write_code(sandbox, "docs/guide/django.rst")
     result = sandbox.run(*MANAGE, "test")
-    assert (result.returncode, "Ran 3 tests" in result.stderr) == (0, True), result.stderr
+    assert (result.returncode, "Ran 4 tests" in result.stderr) == (0, True), result.stderr
