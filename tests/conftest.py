@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         params = item.callspec.params.values() if hasattr(item, "callspec") else ()
         uses = {*item.fixturenames, *(each for each in params if isinstance(each, str))}
-        if uses & NOT_QUICK:
+        # `make quick` does not build mysqlclient.
+        if uses & NOT_QUICK or "mysqldb" in item.name:
             item.add_marker("slow")
         elif "request" in inspect.signature(item.function).parameters:
             pass  # It may ask for any fixture while it runs.
