@@ -1,5 +1,6 @@
 """``TaskQueue("django://")``."""
 
+import django
 import pytest
 import sqlalchemy as sa
 from databases import execute, make_engine
@@ -7,6 +8,8 @@ from django.db.utils import ConnectionHandler
 from django_projects import BARE, MANAGE, django_database, start_project, succeed
 
 from gsyncinvoke.tasks._store.django import url_of
+
+POOL = {"pool": True} if django.VERSION >= (5, 1) else {}
 
 
 @pytest.fixture
@@ -59,7 +62,7 @@ def test_djangos_tests_use_the_test_database_and_can_drop_it(sandbox, project, u
             {
                 "ENGINE": "postgresql",
                 "HOST": "one,two",
-                "OPTIONS": {"sslmode": "require", "assume_role": "an owner", "pool": True},
+                "OPTIONS": {"sslmode": "require", "assume_role": "an owner", **POOL},
             },
             "postgresql+psycopg:///shop?client_encoding=UTF8&host=one,two&sslmode=require"
             "&options=-c role=an\\ owner",

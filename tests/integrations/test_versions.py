@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from gsyncinvoke import ConfigError, SyncInvoker, _integrations
@@ -17,6 +19,8 @@ from gsyncinvoke import ConfigError, SyncInvoker, _integrations
 def test_a_library_that_is_too_old_is_refused_by_name(
     tmp_path, monkeypatch, name, package, too_old, oldest
 ):
+    # First, because a library may read its own metadata when it is imported.
+    importlib.import_module(f"{_integrations.__name__}.{name}")
     (record := tmp_path / f"{package.replace('-', '_')}-0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(_integrations, "in_use", set())
