@@ -51,10 +51,10 @@ class PrivatePool:
         """Names the process that is in that slot now, and no later one."""
         return slot, self._client.table.incarnation[slot]
 
-    def is_busy(self, worker: tuple[int, int]) -> bool:
-        return (
-            self._client.table.state[worker[0]] == State.BUSY and self.worker(worker[0]) == worker
-        )
+    def may_still_work(self, worker: tuple[int, int]) -> bool:
+        """Whether it is in a call, or has been neither found clean after one nor seen to die."""
+        state = self._client.table.state[worker[0]]
+        return state in (State.BUSY, State.STOPPING) and self.worker(worker[0]) == worker
 
     def last_stack(self, worker: tuple[int, int]) -> str:
         """faulthandler's text, if that worker has died or was killed in a call."""

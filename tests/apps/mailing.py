@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import threading
 import time
 from collections import Counter
 from datetime import timedelta
@@ -51,6 +52,11 @@ def act(task_id, item, how):
         time.sleep(1000)
     if has("overrun"):
         overrun(depth=120)
+    if has("overrun_in_a_thread"):
+        threading.Thread(target=overrun, args=[0]).start()
+        while not tools.exists("overruns"):
+            time.sleep(0.005)
+        tools.time_out()
     if has("time_out"):
         tools.time_out()
     if has("gevent_timeout") and is_first():

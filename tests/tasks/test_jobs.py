@@ -146,10 +146,11 @@ def test_a_job_of_a_newer_version_holds_up_no_other(mail, sandbox):
     assert shop.tasks.get(newer).status == "pending"
 
 
+@pytest.mark.parametrize("how", ["overrun", "overrun_in_a_thread"])
 @on_sqlite
-def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, sandbox):
+def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, sandbox, how):
     shop = mail(job={"item_timeout": LEASE})
-    first = shop.tasks.submit("send", {"overrun": [0]}, lock="x")
+    first = shop.tasks.submit("send", {how: [0]}, lock="x")
     second = shop.tasks.submit("ended", {"task_id": first}, lock="x")
     shop.dispatcher()
     shop.wait_for(first, "failed")
@@ -269,9 +270,27 @@ def test_a_task_that_is_paused_before_it_starts_lets_the_next_have_its_lock(shop
     shop.tasks.prune(timedelta(days=1))  # It sweeps first, as a dispatcher would.
     assert [shop.column(each, "stage") for each in (first, second)] == [Stage.READY, Stage.BLOCKED]
     shop.tasks.pause(first)
+    shop.tasks.prune(timedelta(days=1))
     shop.tasks.resume(first)
     shop.tasks.prune(timedelta(days=1))
     assert [shop.column(each, "stage") for each in (first, second)] == [Stage.BLOCKED, Stage.READY]
+
+
+@on_servers
+def test_a_locked_row_whose_turn_has_come_holds_up_no_other_job(mail, gate):
+    shop = mail(job={})
+    first, second = (shop.tasks.submit("send", {"wait": [0]}, lock="x") for _ in range(2))
+    shop.dispatcher()
+    gate.wait_for()
+    wait_until(lambda: shop.column(second, "stage") == Stage.BLOCKED)
+    with make_engine(shop.url).connect() as connection:
+        connection.exec_driver_sql(
+            f"SELECT 1 FROM gsyncinvoke_tasks WHERE id = {second} FOR UPDATE"
+        )
+        gate.open()
+        shop.wait_for(first)
+        shop.wait_for(shop.tasks.submit("send", {"item": 1}, run_at=timedelta(milliseconds=1)))
+    shop.wait_for(second)
 
 
 @on_sqlite

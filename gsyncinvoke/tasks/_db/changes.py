@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
 from .._model import Filter
-from . import failures, items, leases, rows, schema, states, sweep
+from . import failures, items, leases, rows, schema, states
 from .schema import Now, retries, tasks
 
 # It has not waited for its turn meanwhile, so it goes behind those that have.
@@ -22,15 +22,13 @@ _FRESH: dict[str, Any] = {
 
 
 def pause(connection: sa.Connection, task_id: int) -> bool:
-    if rows.fetch(connection, task_id).lock_name is not None:
-        sweep.lock(connection)
     row = rows.fetch(connection, task_id, lock=True)
     if not states.allows(row, "pause"):
         return False
-    states.move(connection, [row], "pause")
-    if row.open_lock is not None and row.started_at is None:
-        rows.update(connection, row.id, open_lock=None)
-        sweep.pass_on(connection, {row.open_lock})
+    # One that has not started gives its lock up, and the next sweep passes that on.
+    gives_up = row.open_lock is not None and row.started_at is None
+    values = {"open_lock": None, "stage": schema.Stage.UNSWEPT.value} if gives_up else {}
+    states.move(connection, [row], "pause", **values)
     return True
 
 

@@ -28,6 +28,9 @@ _ADD = {
         ]
     )
 }
+#: In `Connection.info`, a function that keeps a statement until a user's transaction has committed.
+#: Runners share the rows of `tracebacks`, and would wait for as long as that transaction lasts.
+AFTER_COMMIT = "gsyncinvoke_after_commit"
 #: The columns of a task that has no last error.
 NO_ERROR = dict.fromkeys(("error", "traceback_id", "messages"), sa.null())
 
@@ -87,7 +90,7 @@ def delete(connection: sa.Connection, *which: Any) -> None:
         connection.execute(failures.delete().where(*which))
     for key, count in sorted(tuple(each) for each in found if each[0] is not None):
         fewer = tracebacks.update().values(failures=tracebacks.c.failures - count)
-        connection.execute(fewer.where(tracebacks.c.id == key))
+        connection.info.get(AFTER_COMMIT, connection.execute)(fewer.where(tracebacks.c.id == key))
 
 
 def in_group(group: int) -> "sa.Select[Any]":

@@ -57,7 +57,9 @@ def find_ids(
     matches, found = sa.select(tasks.c.id).where(*conditions(wanted)), set[int]()
     if wanted.group is not None:
         failed = schema.failures.c
-        theirs = matches.with_only_columns(failed.task_id).where(failed.task_id == tasks.c.id)
+        # Not a join, for which MariaDB reads the whole group into a temporary table.
+        task = matches.where(tasks.c.id == failed.task_id).scalar_subquery()
+        theirs = sa.select(failed.task_id).where(task.is_not(None))
         for key in connection.scalars(failures.in_group(wanted.group)).all():
             query = theirs.where(failed.traceback_id == key).distinct()
             found.update(connection.scalars(nearest(query, failed.task_id)))

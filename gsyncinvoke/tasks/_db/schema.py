@@ -66,9 +66,11 @@ def _compile_medium_text(*_: Any, **options: Any) -> str:
 class Stage(enum.IntEnum):
     """What a task waits for, beside its status. `states` has the meanings.
 
-    Format 2 used 0, 1 and 2 for the first three. So its dispatchers see no work in this format.
+    Format 2 used 0, 1 and 2 for WAITING, READY and BLOCKED. So its dispatchers see no work here.
     """
 
+    # The sweep works out the stage, as it does for the rows of an earlier release.
+    UNSWEPT = 0
     WAITING = 3
     READY = 4
     BLOCKED = 5

@@ -83,6 +83,10 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
     if not lock(connection, wait=wait):
         return False
     changed = _some(connection, _UNSWEPT)
+    # A user's transaction may have locked the task whose turn it is. A later sweep tries again.
+    names = {row.lock_name for row in changed} - {None}
+    postponed = {name for name in names if _is_next_locked(connection, name)}
+    changed = [row for row in changed if row.lock_name not in postponed]
     now_as = [(row, row.status, row.success, row.fail) for row in changed]
     _recount(connection, now_as)
     rows.update(connection, [row.id for row in changed], **_SWEPT)
@@ -114,15 +118,24 @@ def _recount(connection: sa.Connection, changes: Iterable[tuple[Any, str, int, i
     rows.insert_or_add(connection, counts, new_rows, _SUMS)
 
 
+def _next_for(lock: str) -> "sa.Select[Any]":
+    waiting = by_index(rows.BRIEF, "behind_lock").where(tasks.c.status == constant("pending"))
+    return waiting.where(tasks.c.lock_name == lock).order_by(tasks.c.id).limit(1)
+
+
+def _is_next_locked(connection: sa.Connection, lock: str) -> bool:
+    if connection.dialect.name == "sqlite" or not (first := connection.scalar(_next_for(lock))):
+        return False
+    return not _some(connection, sa.select(tasks.c.id).where(tasks.c.id == first))
+
+
 def pass_on(connection: sa.Connection, locks: set[str]) -> None:
     """Give each of these locks, if it is free, to the oldest task that waits. It needs `lock`."""
     if not locks:
         return
     taken = connection.scalars(sa.select(tasks.c.open_lock).where(tasks.c.open_lock.in_(locks)))
-    oldest = by_index(rows.BRIEF, "behind_lock").where(tasks.c.status == constant("pending"))
     for name in locks - set(taken):
-        first = oldest.where(tasks.c.lock_name == name).order_by(tasks.c.id).limit(1)
-        found = connection.execute(first.with_for_update()).all()
+        found = connection.execute(_next_for(name).with_for_update()).all()
         states.move(connection, found, "make ready", open_lock=name)
 
 

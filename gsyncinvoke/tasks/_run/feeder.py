@@ -272,7 +272,7 @@ class Feeder:
             return
         except InvokeError as error:
             # Neither its lock's next job nor its own next try may start while it still runs.
-            while isinstance(error, InvokeTimeout) and self._pool.is_busy(worker):
+            while isinstance(error, InvokeTimeout) and self._pool.may_still_work(worker):
                 with contextlib.suppress(InvokeError):
                     self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, slot.index)
             self._look_at(slot)

@@ -20,7 +20,7 @@ from django.utils.connection import ConnectionProxy
 
 from ..._core.errors import ConfigError
 from .._config import QueueConfig
-from .._db import migration, rows
+from .._db import failures, migration, rows
 from .._db.channels import WOKEN
 from . import user_transaction, wakeup
 from .store import Store
@@ -116,7 +116,12 @@ def borrowing(given: Any) -> Iterator[Any]:
     wrapper.validate_thread_sharing()
     wrapper.validate_no_broken_transaction()
     wrapper.cursor().close()
-    connection = _wrap(wrapper)
+    connection, later = _wrap(wrapper), list[Any]()
+    # A TestCase never commits, and may be counting its callbacks.
+    will_commit = wrapper.in_atomic_block and not wrapper.atomic_blocks[0]._from_testcase
+    connection.info.pop(failures.AFTER_COMMIT, None)
+    if will_commit and wrapper.vendor != "sqlite":
+        connection.info[failures.AFTER_COMMIT] = later.append
     try:
         yield connection
     except sa.exc.DBAPIError:
@@ -127,16 +132,17 @@ def borrowing(given: Any) -> Iterator[Any]:
     finally:
         woken = () if connection.invalidated else connection.info.pop(WOKEN, ())
 
-    def wake_dispatchers() -> None:
+    def after_commit() -> None:
         for channel in woken:
             wakeup.send(channel, connection.engine.url)
-        # This commits nothing, but a submit listens for it.
         if not connection.invalidated:
+            for statement in later:
+                connection.execute(statement)
+            # This commits nothing, but a submit listens for it.
             connection.commit()
 
-    # A TestCase never commits, and may be counting its callbacks.
-    if wrapper.in_atomic_block and not wrapper.atomic_blocks[0]._from_testcase:
-        wrapper.on_commit(wake_dispatchers)
+    if will_commit:
+        wrapper.on_commit(after_commit)
 
 
 class BorrowedDatabase:
