@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import islice
-from operator import getitem
+from operator import getitem, methodcaller
 from pickle import dumps
 from typing import Any
 
@@ -38,9 +38,11 @@ NOTHING = dumps(None)
 PICKLE_ERRORS = (Exception, SystemExit)
 
 _CLOUDPICKLE: dict[type, Reducer] = cloudpickle.Pickler.dispatch_table.maps[0]
+_OWN_REDUCER = methodcaller("__reduce_ex__", 5)
 _BLAME_DEPTH = 8
 _LONGEST_CAUSE = 500
 _SCALARS = frozenset((type(None), bool, int, float))
+_CONTAINERS = frozenset((dict, list, tuple))
 _FRAME_HEADER = 9
 # How many values of a message are looked at before it is pickled.
 _FIRST_VALUES = 40
@@ -59,6 +61,9 @@ class Parcel:
         self.pieces = pieces
         self.size = size
         self.files = files
+
+    def __len__(self) -> int:
+        return self.size
 
 
 # As bytes, it fits in a frame.
@@ -167,7 +172,10 @@ class _Pickler(dict[type, Reducer]):
             self.has_files = True
             if (reducer := find_reducer(kind, self._all_on_disk)) is not None:
                 return reducer
-        raise KeyError(kind)
+        if issubclass(kind, type):
+            raise KeyError(kind)
+        # The pickler would do the same without it, but would first ask again for each instance.
+        return self.setdefault(kind, _OWN_REDUCER)
 
     def _reduce_text_file(self, file: io.TextIOWrapper) -> Any:
         """cloudpickle sends a readable one as a StringIO, and programs rely on that."""
@@ -207,7 +215,7 @@ def encode(value: object, limit: int, action: str, values: list[Any] | None = No
                 if len(each) > limit:
                     raise _too_large(len(each), limit, action, values is None)
                 is_plain = False
-        elif not ((kind is dict or kind is tuple or kind is list) and _add_first(found, each)):
+        elif not (kind in _CONTAINERS and len(found) < _FIRST_VALUES and _add_first(found, each)):
             is_plain = False
     if is_plain and INLINE_LIMIT >= len(data := dumps(value, 5)) <= limit:
         return data
@@ -227,8 +235,7 @@ def _add_first(values: list[Any], container: Any) -> bool:
         if is_dict:
             values += container.values()
         return True
-    room = max(_FIRST_VALUES - len(values), 0)
-    values += islice(container.values() if is_dict else container, room)
+    values += islice(container.values() if is_dict else container, _FIRST_VALUES - len(values))
     return False
 
 

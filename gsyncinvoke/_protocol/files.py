@@ -53,15 +53,19 @@ def find_reducer(kind: type, all_on_disk: bool) -> Reducer | None:
         return reduce_file
     if kind is tempfile._TemporaryFileWrapper:
         return _reduce_named
-    if issubclass(kind, tempfile.SpooledTemporaryFile):
+    if tempfile.SpooledTemporaryFile in kind.__mro__:
         return partial(_reduce_spooled, all_on_disk)
     # By name, so that neither framework is imported.
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    if ("werkzeug", "FileStorage") in bases:
-        return partial(_reduce_upload, "stream", all_on_disk)
-    if ("django", "UploadedFile") in bases and all_on_disk:
-        return partial(_reduce_upload, "file", True)
+    for base in kind.__mro__:
+        if base.__name__ == "FileStorage" and _package_of(base) == "werkzeug":
+            return partial(_reduce_upload, "stream", all_on_disk)
+        if base.__name__ == "UploadedFile" and _package_of(base) == "django" and all_on_disk:
+            return partial(_reduce_upload, "file", True)
     return None
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def reduce_file(file: Any) -> tuple[Any, ...]:

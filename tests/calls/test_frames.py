@@ -6,6 +6,8 @@ import socket
 import tempfile
 import tracemalloc
 from collections import Counter
+from datetime import date
+from http import HTTPStatus
 from itertools import chain, islice, pairwise
 from types import SimpleNamespace
 
@@ -120,6 +122,15 @@ def test_refusing_stops_at_the_limit(make):
         assert tracemalloc.get_traced_memory()[1] < 2**23
     finally:
         tracemalloc.stop()
+
+
+def test_a_class_is_examined_once_however_many_instances_travel(monkeypatch):
+    examined = []
+    monkeypatch.setattr(codec, "find_reducer", lambda kind, _: examined.append(kind))
+    # HTTPStatus has a metaclass, and is itself pickled by name.
+    value = [(date.fromordinal(day), HTTPStatus.OK, HTTPStatus) for day in range(1, 100)]
+    assert codec.unpack(*codec.pack(codec.encode(value, 2**20, "test"))) == value
+    assert examined.count(date) == 1
 
 
 def test_the_portable_shared_buffer(sandbox, monkeypatch):
