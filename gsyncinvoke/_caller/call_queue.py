@@ -5,7 +5,7 @@ sending never yield, so a cancelled caller's call is either still in the queue o
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -85,7 +85,9 @@ class CallQueue:
             calls[call] = None
             if call.ticket:
                 calls.move_to_end(call, last=False)
-            self._admit((call,), None if call.ticket else call.settings.max_waiting)
+                self._admit((call,), None)
+            else:
+                self._admit((call,), call.settings.max_waiting)
             if call in calls:
                 if type(call.payload) is not bytes:
                     call.payload = codec.snapshot(call.payload)
@@ -182,32 +184,41 @@ class CallQueue:
             elif left < call.budget * (1 - _SPENT) and self._is_shed(call, left, is_backlog):
                 reason = f"the {left:.3f} s left after waiting are too few for {call.action!r}"
                 self._refuse(call, self.busy(reason))
-            elif not self._send_first(call, slot):
+            elif not (self._send_batch(call) if call.batching else self._send_one(call, slot)):
                 return
 
-    def _send_first(self, call: Call, slot: int) -> bool:
-        batch = call.batching and Batch(call, self.calls, monotonic())
-        members = list(batch.members) if batch else (call,)
+    def _send_one(self, call: Call, slot: int) -> bool:
         try:
-            # Every batch comes this way, and they are not all to go to the first worker.
-            if not (
-                self.sender.send(batch.carrier, None) if batch else self.sender.send(call, slot)
-            ):
+            if not self.sender.send(call, slot):
                 return False
         except BaseException:
-            # An interrupt, perhaps just after the send: the call must not go out again.
-            for each in members:
-                self._refuse(each, InvokeError(f"Sending {call.action!r} was interrupted."))
+            self._refuse_interrupted([call])
             raise
-        for each in members:
-            del self.calls[each]
+        del self.calls[call]
         self._publish()
-        if batch:
-            batch.sent()
-        else:
-            # With a queue_timeout, the time to wake at has changed too.
-            call.waiter.wake(call.connection if call.queue_timeout is None else None)
+        # With a queue_timeout, the time to wake at has changed too.
+        call.waiter.wake(call.connection if call.queue_timeout is None else None)
         return True
+
+    def _send_batch(self, first: Call) -> bool:
+        batch = Batch(first, self.calls, monotonic())
+        try:
+            # Every batch comes this way, and they are not all to go to the first worker.
+            if not self.sender.send(batch.carrier, None):
+                return False
+        except BaseException:
+            self._refuse_interrupted(batch.members)
+            raise
+        for call in batch.members:
+            del self.calls[call]
+        self._publish()
+        batch.sent()
+        return True
+
+    def _refuse_interrupted(self, calls: Iterable[Call]) -> None:
+        """The interrupt may have come just after the send, so they must not go out again."""
+        for call in calls:
+            self._refuse(call, InvokeError(f"Sending {call.action!r} was interrupted."))
 
     def _is_shed(self, call: Call, left: float, is_backlog: bool) -> bool:
         return (
@@ -228,9 +239,12 @@ class CallQueue:
 
     def _publish(self) -> None:
         """Call it after every change. Once closed, the queue no longer owns its entry."""
-        if not self.is_closed:
-            oldest = next(iter(self.calls)).arrival if self.calls else 0.0
-            slots.publish_waiting(self.table, self._entry, len(self.calls), oldest)
+        if self.is_closed:
+            return
+        if calls := self.calls:
+            slots.publish_waiting(self.table, self._entry, len(calls), next(iter(calls)).arrival)
+        else:
+            slots.publish_nobody_waiting(self.table, self._entry)
 
     def _listen(self, call: Call) -> None:
         """In the caller's own thread: have its loop notice free slots."""

@@ -79,8 +79,7 @@ class CallSender:
         deadline = call.deadline if call.queue_timeout is None else now + call.budget
         # Before the send: the call may end its worker at once, and the slot then names another.
         pid = table.pid[slot]
-        size = len(payload) if type(payload) is bytes else payload.size  # type: ignore[union-attr]
-        if size > INLINE_LIMIT:
+        if (size := len(payload)) > INLINE_LIMIT:
             slots.extend_claim(table, slot, now + size / _SLOWEST_COPY)
         name = call.action.encode("utf-8", "replace")
         header = request_header(size, CALL, ticket, self.entry, deadline, call.arrival, name)

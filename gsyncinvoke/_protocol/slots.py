@@ -99,15 +99,18 @@ def idle_tickets(table: Table) -> set[tuple[int, int]]:
 
 
 def take_entry(table: Table, entry: int, pid: int) -> None:
-    publish_waiting(table, entry, 0, 0.0)
+    publish_nobody_waiting(table, entry)
     table.entry_pid[entry] = pid
 
 
 def publish_waiting(table: Table, entry: int, count: int, oldest: float) -> None:
-    if count:
-        table.oldest[entry] = oldest
+    table.oldest[entry] = oldest
     table.queued[entry] = count
-    table.waiting[entry] = count > 0
+    table.waiting[entry] = 1
+
+
+def publish_nobody_waiting(table: Table, entry: int) -> None:
+    table.queued[entry] = table.waiting[entry] = 0
 
 
 def count_refusal(table: Table, entry: int, now: float) -> None:
