@@ -35,6 +35,9 @@ _RLOCK = type(native.RLock())
 
 FileIdentity = tuple[int, int]
 
+#: Files that a driver of ours keeps open.
+own_paths: list[str] = []
+
 
 class Baseline:
     """What this process looked like when no call had run in it."""
@@ -74,7 +77,7 @@ class Baseline:
 
     def _open_file(self, own_descriptors: Iterable[int]) -> str | None:
         """A socket or pipe may hold an unread answer, and a file half a write or a lock."""
-        own = self._own_files | _identities(own_descriptors)
+        own = self._own_files | _identities([*own_descriptors, *own_paths])
         for fd in _descriptors():
             try:
                 found, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)

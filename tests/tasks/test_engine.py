@@ -64,6 +64,17 @@ def test_a_job_whose_result_cannot_be_stored_is_done(mail):
 
 
 @on_sqlite
+def test_a_worker_that_is_clean_after_a_timeout_runs_the_next_job(mail):
+    shop = mail(job={}, job_workers=1)
+    shop.submit("send", time_out=[0])
+    following = shop.submit("send", item=1)
+    shop.dispatcher()
+    shop.wait_for(following)
+    first, second = shop.tries(0)
+    assert first.pid == second.pid
+
+
+@on_sqlite
 def test_a_job_is_not_marked_while_its_worker_is_starting(mail, sandbox):
     shop, importing = mail(job={}, job_workers=1), Gate(sandbox, "import")
     shop.dispatcher()

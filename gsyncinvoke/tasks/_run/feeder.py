@@ -2,7 +2,7 @@
 
 One loop does all the deciding and all the writing. In each turn it records what has ended, finds
 the free workers, deals items out to them, has these marked as started, and only then sends them.
-A greenlet for each call waits for the answer.
+A greenlet for each worker makes the call and waits for the answer.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import gevent
 from gevent.event import Event
+from gevent.queue import Queue
 
 from ..._core.errors import InvokeError, InvokeTimeout, PoolBusy, PoolUnavailable
 from ..._core.settings import check_timeout
@@ -88,12 +89,18 @@ class _Slot:
     running: dict[int, Item] = field(default_factory=dict)
     # The items of the present call, in their order.
     group: list[Item] = field(default_factory=list)
-    call: Any = None
+    is_calling: bool = False
+    # What its greenlet is to do next. A new greenlet for each call would cost two system calls.
+    inbox: Any = field(default_factory=Queue)
     sent_at: float = 0.0
     # When a group's other items are to be taken back from behind a slow one.
     split_at: float = math.inf
     group_length: int = 1
     is_stuck: bool = False
+
+    def begin(self, *work: Any) -> None:
+        self.is_calling = True
+        self.inbox.put(work)
 
 
 class Feeder:
@@ -111,20 +118,19 @@ class Feeder:
 
     def run(self, source: Source) -> None:
         """Raises WorkersFailed only when no item is running."""
+        greenlets = [gevent.spawn(self._serve, slot) for slot in self._slots]
         try:
             while self._turn(source):
                 pass
         finally:
-            for slot in self._slots:
-                if slot.call is not None:
-                    gevent.kill(slot.call)
+            gevent.killall(greenlets, block=False)
         if self._failure is not None:
             raise self._failure
 
     def _turn(self, source: Source) -> bool:
         self._woken.clear()
-        busy = [slot for slot in self._slots if slot.call is not None]
-        free = [slot for slot in self._slots if slot.call is None and self._is_ready(slot)]
+        busy = [slot for slot in self._slots if slot.is_calling]
+        free = [slot for slot in self._slots if not slot.is_calling and self._is_ready(slot)]
         for slot in busy:
             self._look_at(slot)
         ended, self._ended = self._ended, []
@@ -143,7 +149,7 @@ class Feeder:
                 if item.is_cancelled:
                     slot.board.cancel(item.number)
         is_idle = not (self._ended or any(slot.running for slot in self._slots))
-        has_room = self._failure is None and any(slot.call is None for slot in free)
+        has_room = self._failure is None and any(not slot.is_calling for slot in free)
         if source.is_over(is_idle, has_room) or (is_idle and self._failure):
             return False
         self._wait(source.delay(has_room), source.descriptors() if has_room else [])
@@ -157,7 +163,7 @@ class Feeder:
         if self._pool.is_free(slot.index):
             return True
         if self._failure is None or slot.running:
-            slot.call = gevent.spawn_raw(self._in_greenlet, self._await_worker, slot)
+            slot.begin(self._await_worker)
         return False
 
     def _deal(self, source: Source, free: list[_Slot]) -> dict[_Slot, list[Item]]:
@@ -190,7 +196,7 @@ class Feeder:
         else:
             delay = source.delay(len(slot.running) < self._threads and not slot.is_stuck)
             until = slot.sent_at + min(max(delay, _QUICK_CALL), _LONGEST_THREADED_CALL)
-        slot.call = gevent.spawn_raw(self._in_greenlet, self._call, slot, until)
+        slot.begin(self._call, until)
 
     def _wait(self, seconds: float, descriptors: list[int]) -> None:
         seconds = min(seconds, min(slot.split_at for slot in self._slots) - monotonic())
@@ -231,19 +237,23 @@ class Feeder:
         for number in list(slot.running):
             self._end(slot, number, ending)
 
-    # The rest runs in a call's greenlet.
+    # The rest runs in a worker's greenlet.
 
-    def _in_greenlet(self, work: Any, slot: _Slot, *args: Any) -> None:
-        try:
-            work(slot, *args)
-        except Exception as error:
-            is_gone = isinstance(error, (PoolBusy, PoolUnavailable))
-            failure = WorkersFailed("No worker took an item in time. The log says why.")
-            self._failure = self._failure or (failure if is_gone else error)
-            for item in list(slot.running.values()):
-                self._end(slot, item.number, TryError.lost("died or was replaced", item.options))
-        slot.call, slot.group, slot.split_at = None, [], math.inf
-        self._woken.set()
+    def _serve(self, slot: _Slot) -> None:
+        while True:
+            work, *args = slot.inbox.get()
+            try:
+                work(slot, *args)
+            except Exception as error:
+                is_gone = isinstance(error, (PoolBusy, PoolUnavailable))
+                failure = WorkersFailed("No worker took an item in time. The log says why.")
+                self._failure = self._failure or (failure if is_gone else error)
+                for item in list(slot.running.values()):
+                    self._end(
+                        slot, item.number, TryError.lost("died or was replaced", item.options)
+                    )
+            slot.is_calling, slot.group, slot.split_at = False, [], math.inf
+            self._woken.set()
 
     def _await_worker(self, slot: _Slot) -> None:
         try:
@@ -280,13 +290,14 @@ class Feeder:
                 self._split(slot)
             self._end_all(slot, TryError.of_call(error, options, self._pool.last_stack(worker)))
             return
-        slot.split_at, slot.is_stuck = math.inf, report.is_stuck
+        ended, in_threads, slot.is_stuck = report
+        slot.split_at = math.inf
         self._look_at(slot)
-        for number, ending in report.ended:
+        for number, ending in ended:
             self._end(slot, number, ending)
-        for number in [each for each in slot.running if each not in report.running]:
+        for number in [each for each in slot.running if each not in in_threads]:
             # A worker that does not know an earlier item has replaced the one that had it.
             lost = TryError.lost("died or was replaced", options) if number in earlier else None
             self._end(slot, number, lost)
-        fits = int(len(report.ended) * _GROUP_TIME / 2 / (monotonic() - slot.sent_at))
+        fits = int(len(ended) * _GROUP_TIME / 2 / (monotonic() - slot.sent_at))
         slot.group_length = max(1, min(fits, 2 * slot.group_length, _LARGEST_GROUP))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..._core.errors import ConfigError
+from ..._worker import leftovers
 
 _POSITION, _LENGTH, _REPORTER, _DONE, _TOTAL, _CANCELLED = range(6)
 _CELLS = 6 * 8
@@ -67,6 +68,8 @@ def create_boards(path: str, count: int) -> list[Board]:
 
 @functools.lru_cache(maxsize=1)
 def open_boards(path: str) -> list[Board]:
+    # The mapping keeps a descriptor, which must not make a worker unclean after a timeout.
+    leftovers.own_paths.append(path)
     with open(path, "r+b") as file:
         memory = memoryview(mmap.mmap(file.fileno(), 0))
     return [Board(memory[at:]) for at in range(0, os.path.getsize(path), _SIZE)]

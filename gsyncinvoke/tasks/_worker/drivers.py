@@ -5,7 +5,7 @@ import contextvars
 import inspect
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..._core import integration
 from ..._core.driver import Driver, RunningCall, Worker, current_call
@@ -28,14 +28,11 @@ _BYTES_OF_ONE = 1024
 _ENDS_THE_CALL = (SystemExit, KeyboardInterrupt)
 
 
-class Report(NamedTuple):
-    """A worker's answer to `run`. Items are named by their numbers."""
-
-    ended: list[tuple[int, Ending]]
-    # These go on in threads. A new item that is in neither list has not started.
-    running: list[int]
-    # A thread has overrun and cannot be stopped, so the worker must be replaced.
-    is_stuck: bool = False
+#: A worker's answer to `run`, as a plain tuple, which is the quickest to pickle:
+#: - the number and the ending of each item that has ended;
+#: - the items that go on in threads. A new item that is in neither list has not started;
+#: - whether a thread has overrun. It cannot be stopped, so the worker must be replaced.
+Report = tuple[list[tuple[int, Ending]], list[int], bool]
 
 
 class ItemDriver(Driver):
@@ -64,7 +61,7 @@ class ItemDriver(Driver):
             ended.append((number, ending := self.do(number, message, link)))
             if not (isinstance(ending, str) and link.add_result(ending)) or link.progress():
                 break
-        return Report(ended, [])
+        return ended, [], False
 
     def do(self, number: int, message: Any, link: JobLink) -> Ending:
         raise NotImplementedError

@@ -115,4 +115,4 @@ class ThreadedDriver(Driver):
                 frames = traceback.extract_stack(sys._current_frames()[thread.ident])
                 ended.append((number, TryError.overran(self._options, format_frames(frames))))
                 self._is_stuck = True
-        return Report(ended, [number for number, _ in self._busy.values()], self._is_stuck)
+        return ended, [number for number, _ in self._busy.values()], self._is_stuck
