@@ -184,7 +184,7 @@ class _Pickler(dict[type, Reducer]):
         with contextlib.suppress(pickle.PicklingError, ValueError, OSError):
             if not self._all_on_disk and os.fstat(file.fileno()).st_size <= self._limit:
                 self.has_files = True
-                return _CLOUDPICKLE[io.TextIOWrapper](file)
+                return _reduce_to_stringio(file)
         return reduce_file(file)
 
     def _reduce_descriptor(self, descriptor: Descriptor) -> Any:
@@ -197,6 +197,18 @@ class _Pickler(dict[type, Reducer]):
 
     def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         return buffer is not self._stand_in
+
+
+def _reduce_to_stringio(file: io.TextIOWrapper) -> Any:
+    """cloudpickle takes a position in bytes for one in characters, and an error moves the file."""
+    position = file.tell()
+    try:
+        rebuild, (copy,) = _CLOUDPICKLE[io.TextIOWrapper](file)
+        if position:
+            copy.seek(max(0, copy.seek(0, io.SEEK_END) - len(file.read())))
+    finally:
+        file.seek(position)
+    return rebuild, (copy,)
 
 
 def encode(value: object, limit: int, action: str, values: list[Any] | None = None) -> Payload:

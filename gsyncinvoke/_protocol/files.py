@@ -1,5 +1,6 @@
 """Open files in a message. They travel as descriptors, and their content stays on the disk."""
 
+import contextlib
 import fcntl
 import gc
 import io
@@ -24,6 +25,8 @@ _COPY_SIZE = 2**20
 Reducer = Callable[[Any], Any]
 # The files that have arrived in this process, and that something still holds.
 received_files: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
+# Those of them that buffer writes. Every call tests it, which is quicker with a plain set.
+writable_files: "set[weakref.ref[Any]]" = set()
 
 
 class Descriptor:
@@ -69,6 +72,8 @@ def _package_of(kind: type) -> str:
 
 
 def reduce_file(file: Any) -> tuple[Any, ...]:
+    if file.closed:
+        raise ValueError("it is a closed file; perhaps its `with` block has ended")
     is_text = type(file) is io.TextIOWrapper
     binary = file.buffer if is_text else file
     raw = binary.raw if type(binary) in _BUFFERED else binary
@@ -76,8 +81,16 @@ def reduce_file(file: Any) -> tuple[Any, ...]:
     # Such as gzip's reader, whose descriptor has other bytes than it gives.
     if kind != stat.S_IFREG or type(raw) is not io.FileIO:
         raise TypeError(f"only a regular file travels, not {_KINDS.get(kind, 'this stream')}")
+    try:
+        # Before the flush, after which a text file that is being iterated tells a wrong position.
+        position = file.tell()
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise ValueError(
+            "next() or a loop has left the file's position unknown; use readline() or seek()"
+        ) from error
     file.flush()
-    position = file.tell()
     text = (file.encoding, file.errors, _newline_of(file, position)) if is_text else None
     mode = "a+b" if "a" in raw.mode else "r+b" if raw.writable() else "rb"
     name = None if isinstance(raw.name, int) else raw.name
@@ -114,7 +127,19 @@ def _open_again(
         file = io.TextIOWrapper(file, *text)
         file.mode = file.buffer.mode.replace("b", "")
     file.seek(position)
+    if is_buffered and file.writable():
+        writable_files.add(weakref.ref(file, writable_files.discard))
     return file
+
+
+def flush_received() -> None:
+    """Before a reply: a file that is still held would keep the call's writes from its caller."""
+    for each in writable_files.copy():
+        if (file := each()) is not None:
+            with contextlib.suppress(OSError, ValueError):
+                # It raises for a text file that is being iterated: see `reduce_file`.
+                file.tell()
+                file.flush()
 
 
 def _copy(fd: int) -> io.FileIO:

@@ -23,6 +23,7 @@ from .._core.driver import (
 from .._core.errors import ConfigError, InvokeError, InvokeTimeout, Status, quote
 from .._core.text import describe_error
 from .._protocol.codec import SESSION, Message
+from .._protocol.files import flush_received, writable_files
 from .._protocol.frames import ABORT, CALL, FAILURE, ITEM, NEXT, STREAM, VALUE, Reply
 from .alarm import DeadlineReached
 
@@ -153,6 +154,9 @@ class HostedDriver:
         except BaseException as error:
             self.note_error(error)
             return FAILURE, error
+        finally:
+            if writable_files:
+                flush_received()
 
     def _answer_failure(self, error: DeadlineReached | Exception, *, is_item: bool) -> Reply:
         """Raises, unless on_exception answers in the method's place."""

@@ -129,6 +129,54 @@ def test_a_text_file_is_a_stringio_if_it_fits_and_else_a_file(sync, closing):
     assert [closing(each).read() for each in sync.invoke().echo(both)] == [both[0].read()] * 2
 
 
+def text_on_disk(data):
+    with open(path := f"{os.environ['SANDBOX']}/rows.csv", "wb") as file:
+        file.write(data)
+    return open(path, encoding="utf-8")
+
+
+@pytest.mark.parametrize("rows", [1, LIMIT])
+@pytest.mark.parametrize("header", ["id\n", "id\r\n", "номер\n"])
+def test_a_text_file_goes_on_after_the_line_that_was_read(sync, closing, header, rows):
+    sent = closing(text_on_disk((header + "123\n" * rows).encode()))
+    sent.readline()
+    assert closing(sync.invoke().echo(sent)).read() == sent.read() == "123\n" * rows
+
+
+@pytest.mark.parametrize("rows", [5000, LIMIT])
+def test_a_text_file_that_is_being_iterated_is_refused_and_stays_where_it_was(sync, closing, rows):
+    def skip_header(file):
+        next(getattr(file, "file", file))
+        return file
+
+    sent = closing(text_on_disk(b"id\n" + b"123\n" * rows))
+    with pytest.raises(SerializationError, match="use readline"):
+        sync.invoke().echo(skip_header(sent))
+    assert sent.read() == "123\n" * rows
+    with pytest.raises(SerializationError, match=r"result .* use readline"):
+        sync.offload(skip_header)(closing(filled(tempfile.NamedTemporaryFile("w+"), "1\n" * rows)))
+
+
+def test_text_that_cannot_be_decoded_is_an_error_and_not_an_empty_file(sync, closing):
+    sent = closing(text_on_disk("René\n".encode("latin-1")))
+    with pytest.raises(UnicodeDecodeError):
+        closing(sync.invoke().echo(sent)).read()
+    assert sent.tell() == 0
+
+
+@pytest.mark.parametrize(("mode", "data"), [("w+b", b"report"), ("w+", "report")])
+def test_writes_to_an_argument_are_on_disk_when_the_call_returns(sync, closing, mode, data):
+    def write(file):
+        sys.kept_file = file  # As a reference cycle would keep it.
+        file.write(data)
+
+    sent = closing(tempfile.NamedTemporaryFile(mode))
+    sync.offload(write)(sent)
+    written = sent.read()
+    sync.offload(lambda: vars(sys).pop("kept_file").close())()
+    assert written == data
+
+
 def test_files_travel_in_every_kind_of_call(sync, closing):
     def parts(file):
         for byte in file.read(2):
