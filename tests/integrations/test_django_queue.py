@@ -38,6 +38,10 @@ def test_a_job_commits_or_rolls_back_with_the_views_transaction(sandbox, project
     pages, refusal = server.get("/in_a_transaction").json
     assert pages == [200] * 3 and "Call wait() after" in refusal
     assert server.get("/owners").json == ["by url", "cancelled", "first", "kept", "wakes"]
+    # SQLite has one write lock, so there any transaction holds up all jobs.
+    if not url.startswith("sqlite"):
+        assert server.get("/open_retry", url=url).json == ["failed", [2]]
+        assert server.get("/open_pause", url=url).json == "done"
 
 
 def test_djangos_tests_use_the_test_database_and_can_drop_it(sandbox, project, url):

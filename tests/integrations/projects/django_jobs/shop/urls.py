@@ -55,13 +55,18 @@ def submit_first(request):
 
 def by_url(request):
     """A queue with an ordinary URL, and Django's connection as an argument."""
-    other = TaskQueue(request.GET["url"])
-    other.job(name="finds")(stand_in)
+    other = queue_at(request.GET["url"])
     with rolled_back():
         submit("rolled back", other, connection=connection)
     with transaction.atomic():
         job_id = submit("by url", other, connection=connection)
     return JsonResponse(tasks.wait(job_id, 60).result, safe=False)
+
+
+def queue_at(url):
+    queue = TaskQueue(url)
+    queue.job(name="finds")(stand_in)
+    return queue
 
 
 def stand_in(row_id):
@@ -102,9 +107,34 @@ def in_a_transaction(request):
             return JsonResponse([pages, str(error)], safe=False)
 
 
+def open_retry(request):
+    """While a retry is not committed, another job fails alike. Then both count as failed, once."""
+    other, wrong = queue_at(request.GET["url"]), {"row_id": "no number"}
+    first = tasks.wait(tasks.submit("finds", wrong), 60).id
+    with rolled_back():
+        assert tasks.retry(first) == 1
+    with transaction.atomic():
+        assert tasks.retry(first) == 1
+        status = tasks.wait(other.submit("finds", wrong), 20).status
+    assert tasks.wait(first, 60).status == "failed"
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT failures FROM gsyncinvoke_tracebacks")
+        return JsonResponse([status, *cursor.fetchall()], safe=False)
+
+
+def open_pause(request):
+    """While the pause of a job with a lock is not committed, a delayed job runs."""
+    other, params = queue_at(request.GET["url"]), {"row_id": -1}
+    paused = tasks.submit("finds", params, lock="x", run_at=timedelta(days=1))
+    with transaction.atomic():
+        assert tasks.pause(paused)
+        delayed = other.submit("finds", params, run_at=timedelta(milliseconds=1))
+        return JsonResponse(tasks.wait(delayed, 20).status, safe=False)
+
+
 def owners(request):
     return JsonResponse(sorted({each.owner for each in tasks.search(limit=1000)}), safe=False)
 
 
 VIEWS = order, submit_first, by_url, wakes, housekeeping, in_a_transaction, owners
-urlpatterns = [path(view.__name__, view) for view in VIEWS]
+urlpatterns = [path(view.__name__, view) for view in (*VIEWS, open_retry, open_pause)]
