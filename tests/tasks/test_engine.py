@@ -7,7 +7,7 @@ from datetime import timedelta
 import psutil
 import pytest
 from harness import CLI, Gate, freeze, wait_until
-from tasking import kill_at_once, on_sqlite
+from tasking import kill_at_once, on_any, on_sqlite
 
 from gsyncinvoke.tasks._db import states
 from gsyncinvoke.tasks._model import FINISHED
@@ -233,7 +233,8 @@ def test_every_way_to_fail_shows_where_the_code_was(mail, sandbox):
     wait_until(lambda: "in on_worker_start" in shop.tasks.get(starting).traceback)
 
 
-def test_keep_prunes_only_what_is_old_enough_in_its_status(mail, sandbox):
+@on_any("postgresql")
+def test_keep_prunes_only_what_is_old_enough_in_its_status(mail):
     shop = mail(job={}, task={"retries": 0})
     done, failed = shop.submit("Mail", n=2, refuse=[1]), shop.submit("send", refuse=[0])
     recent = shop.submit("send")

@@ -243,6 +243,8 @@ def _change_all(
     click.echo(f"{done} {count} task{'' if count == 1 else 's'}.")
     if name and not count and name not in app.admin.names:
         click.echo(f"No task named {printable(name)} is registered.", err=True)
+    elif verb == "retry" and not count and not in_doubt:
+        click.echo("What is in doubt runs again only with --in-doubt.", err=True)
     return True
 
 

@@ -119,9 +119,9 @@ def work(app: Application, queues: tuple[str, ...], temp_dir: str | None) -> Non
     stopping: list[bool] = []
     signal.signal(signal.SIGHUP, lambda *_: reloading.append(True))
     known = {"default": 0}
-    for admin in app.admins:
-        admin.check_settings()
-        known |= admin.config.job_workers
+    app.check_settings()
+    for queue in app.queues:
+        known |= queue._access.config().job_workers
     if unknown := [name for name in queues if name not in known]:
         raise ConfigError(f"There is no queue named {unknown[0]!r}, only {', '.join(known)}.")
     spec = replace(app.spec, queues=list(queues) or None)

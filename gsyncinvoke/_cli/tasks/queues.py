@@ -75,6 +75,10 @@ class Application:
     def queue(self) -> "TaskQueue":
         return self.admin.queue
 
+    def check_settings(self) -> None:
+        for admin in self.admins:
+            admin.check_settings()
+
     def _choose(self) -> "TaskQueue":
         if len(self.queues) == 1:
             return self.queues[0]

@@ -136,8 +136,10 @@ def borrowing(given: Any) -> Iterator[Any]:
         for channel in woken:
             wakeup.send(channel, connection.engine.url)
         if not connection.invalidated:
-            for statement in later:
-                connection.execute(statement)
+            # The user's work has committed, and a failure here leaves only a count too high.
+            with contextlib.suppress(sa.exc.DBAPIError):
+                for statement in later:
+                    connection.execute(statement)
             # This commits nothing, but a submit listens for it.
             connection.commit()
 
