@@ -8,12 +8,16 @@ from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from itertools import pairwise
 
+import psutil
 import pytest
 from databases import make_engine
 from harness import freeze, lines, wait_for_death, wait_until
 from tasking import LEASE, kill_at_once, on_any, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
+from gsyncinvoke._protocol.report import read_workers
+from gsyncinvoke._protocol.runtime import Runtime
+from gsyncinvoke._protocol.table import Table
 from gsyncinvoke.tasks import ItemFailure, TaskQueue
 from gsyncinvoke.tasks._db.schema import Stage
 
@@ -157,6 +161,39 @@ def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, 
     wait_for_death(shop.tries(0)[0].pid)
     last_sign = (sandbox.path / "overruns").stat().st_mtime
     assert last_sign < shop.wait_for(second).started_at.timestamp()
+
+
+def kill_the_idle_pool_of(runner, sandbox):
+    freeze(runner.pid)
+    (path,) = (each for each in sandbox.temp.glob("gsyncinvoke.*") if (each / "boards").exists())
+    table = Table(Runtime(str(path)).table(0))
+    wait_until(lambda: {each.state for each in read_workers(table)} == {"idle"})
+    workers = [psutil.Process(each.pid) for each in read_workers(table)]
+    kill_at_once([workers[0].parent(), *workers])
+    runner.resume()
+
+
+@on_any("sqlite")
+def test_idle_job_workers_that_die_with_their_supervisor_are_replaced(mail, sandbox):
+    shop = mail(job={})
+    shop.dispatcher()
+    shop.wait_for(shop.submit("send"))
+    kill_the_idle_pool_of(job_runner(sandbox), sandbox)
+    shop.wait_for(shop.submit("send", item=1))
+    assert [each.item for each in shop.tries(0)] == [0, 1]
+
+
+@on_any("sqlite")
+def test_threads_that_die_with_their_supervisor_leave_their_items_in_doubt(mail, sandbox, gate):
+    shop = mail(task={"threads": 2})
+    task_id = shop.submit("Mail", n=3, wait=[0])
+    shop.dispatcher()
+    gate.wait_for()
+    wait_until(lambda: shop.tasks.get(task_id).success == 2)
+    kill_the_idle_pool_of(shop.runner(), sandbox)
+    shop.wait_for(task_id)
+    assert [(each.item, each.in_doubt) for each in shop.tasks.failures(task_id)] == [(0, True)]
+    assert sorted(each.item for each in shop.tries(task_id)) == [0, 1, 2]
 
 
 @on_any("mariadb")

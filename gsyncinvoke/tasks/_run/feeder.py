@@ -5,7 +5,6 @@ the free workers, deals items out to them, has these marked as started, and only
 A greenlet for each worker makes the call and waits for the answer.
 """
 
-import contextlib
 import math
 from dataclasses import dataclass, field
 from time import monotonic
@@ -37,6 +36,14 @@ _LONGEST_WAIT_TO_SEND = 0.1
 
 class WorkersFailed(Exception):
     """The workers did not start, or took no item. New ones may do better."""
+
+
+def _as_failure(error: Exception) -> Exception:
+    if isinstance(error, PoolUnavailable):
+        return WorkersFailed("The workers have ended, with their supervisor.")
+    if isinstance(error, PoolBusy):
+        return WorkersFailed("No worker took an item in time. The log says why.")
+    return error
 
 
 @dataclass(slots=True)
@@ -245,9 +252,7 @@ class Feeder:
             try:
                 work(slot, *args)
             except Exception as error:
-                is_gone = isinstance(error, (PoolBusy, PoolUnavailable))
-                failure = WorkersFailed("No worker took an item in time. The log says why.")
-                self._failure = self._failure or (failure if is_gone else error)
+                self._failure = self._failure or _as_failure(error)
                 for item in list(slot.running.values()):
                     self._end(
                         slot, item.number, TryError.lost("died or was replaced", item.options)
@@ -261,6 +266,16 @@ class Feeder:
         except InvokeError as error:
             if not error.may_have_run:
                 raise
+
+    def _await_end_of_call(self, worker: tuple[int, int]) -> None:
+        """Neither a lock's next job nor an item's next try may start while the item still runs."""
+        while self._pool.may_still_work(worker):
+            try:
+                self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, worker[0])
+            except PoolUnavailable:
+                return  # The workers have died with their supervisor.
+            except InvokeError:
+                continue
 
     def _call(self, slot: _Slot, until: float) -> None:
         options, earlier = next(iter(slot.running.values())).options, {*slot.running}
@@ -276,15 +291,16 @@ class Feeder:
                 _LONGEST_WAIT_TO_SEND,
                 slot.index,
             )
-        except (PoolBusy, PoolUnavailable):
+        except (PoolBusy, PoolUnavailable) as error:
             for number, _ in new:
                 self._end(slot, number, None)
+            # A pool that has lost its supervisor still shows its workers as they last were.
+            if isinstance(error, PoolUnavailable):
+                raise
             return
         except InvokeError as error:
-            # Neither its lock's next job nor its own next try may start while it still runs.
-            while isinstance(error, InvokeTimeout) and self._pool.may_still_work(worker):
-                with contextlib.suppress(InvokeError):
-                    self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, slot.index)
+            if isinstance(error, InvokeTimeout):
+                self._await_end_of_call(worker)
             self._look_at(slot)
             if slot.split_at < math.inf:
                 self._split(slot)
