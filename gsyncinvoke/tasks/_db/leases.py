@@ -213,7 +213,9 @@ def _release(connection: sa.Connection, task: Any) -> None:
         finish(connection, task)
     else:
         retry = Wait(0 if wait == math.inf else wait, "its failed items wait for their next try")
-        states.move(connection, [task], "hand back", **retry.values(task))
+        # With no reason to wait it is due, even if the clock has been set back since.
+        due = {} if task.wait_reason else {"wake_at": min(task.wake_at, task.now)}
+        states.move(connection, [task], "hand back", **(due | retry.values(task)))
 
 
 def finish(connection: sa.Connection, task: Any) -> None:
