@@ -51,14 +51,15 @@ def run_python(sandbox, code, env=()):
     assert result.returncode == 0, result.stderr
 
 
-def assert_has_this_format(shop):
+def assert_has_this_format(shop, earlier=None):
     assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(schema.VERSION,)]
     inspector, indexes = sa.inspect(make_engine(shop.url)), set()
     for table in schema.metadata.tables.values():
         assert {each["name"] for each in inspector.get_columns(table.name)} >= set(table.c.keys())
         indexes |= {each["name"] for each in inspector.get_indexes(table.name)}
     indexes -= {"open_key", "gsyncinvoke_tasks_open_key_key"}
-    assert indexes == set(map(schema.index_name, schema.INDEXES))
+    kept = {"gsyncinvoke_tasks_ready"} if earlier == 2 and shop.url.startswith("mysql") else set()
+    assert indexes == set(map(schema.index_name, schema.INDEXES)) | kept
 
 
 KILLED = """
@@ -83,7 +84,7 @@ def migrate_the_hard_way(shop, module, version):
     gate.wait_for(2)
     gate.open()
     assert [racer.wait() for racer in racers] == [0, 0]
-    assert_has_this_format(shop)
+    assert_has_this_format(shop, version)
 
 
 def summary(shop):

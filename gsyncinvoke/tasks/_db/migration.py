@@ -22,6 +22,8 @@ _DROPPED_INDEXES = [
         *("tallied", "name", "name_status", "owned", "owned_name", "owned_status"),
     )
 ]
+# On MySQL, format 2's job runner names this index in the transaction that saves a job's outcome.
+_KEPT_IN_MYSQL = "gsyncinvoke_tasks_ready"
 # Format 2's sums. The table stays, because that release's running processes still use it.
 _OLD_TOTALS = "gsyncinvoke_totals"
 # Every format takes the same locks.
@@ -106,7 +108,7 @@ def _difference(connection: sa.Connection, dialect: sa.Dialect) -> Iterator[Any]
             indexes |= {each["name"] for each in inspector.get_indexes(table.name, namespace)}
         yield from _add_columns(table, columns, dialect)
     for name in _DROPPED_INDEXES:
-        if name in indexes:
+        if name in indexes and not (name == _KEPT_IN_MYSQL and dialect.name in schema.MYSQL):
             yield DropIndex(sa.Index(name, tables[schema.tasks].c.id))
     if (version := stored_version(connection)) is not None:
         yield from _convert(tables[schema.tasks], tables[schema.counts], _OLD_TOTALS in existing)
