@@ -266,7 +266,7 @@ def test_as_on_macos_with_no_titles_and_no_kernel_kill(sandbox):
         "import kit, subprocess, sys\nfrom web import app\n"
         "kit.Kit.spawn = lambda _: [subprocess.Popen(['sleep', '600']).pid, list(sys.modules)]",
     )
-    env = {"PYTHONPATH": f"{APPS}:{sandbox.path}/site", "TMPDIR": str(elsewhere)}
+    env = {"PYTHONPATH": f"{sandbox.path}/site:{APPS}", "TMPDIR": str(elsewhere)}
     server = sandbox.gunicorn(app="main:app", env=env)
     helper, modules = server.value("spawn")
     assert "setproctitle" not in modules

@@ -279,6 +279,7 @@ def test_a_task_cannot_submit_under_its_own_key_but_its_on_end_can(mail):
     assert (following.id > task_id, following.key) == (True, "k")
 
 
+@on_any("mariadb")
 def test_tasks_and_jobs_with_one_lock_run_in_turn(mail, gate):
     shop = mail(job={})
 

@@ -40,6 +40,7 @@ def assert_accounted_for(shop, task_id, in_doubt):
         assert shop.sql(f"SELECT * FROM gsyncinvoke_{table}") == []
 
 
+@on_any("mariadb")
 def test_every_dispatcher_joins_and_the_task_ends_once(start, sandbox, gate):
     how = {"raise_once": [5, 100], "refuse": [7, 200]}
     shop, task_id = start(how, retries=1, retry_delay=0, on_end=True)

@@ -30,6 +30,7 @@ def take_task(database, task_id):
     return source, item
 
 
+@on_any("postgresql")
 def test_racers_leave_one_owner_through_a_long_item(leased_shop, sandbox, gate):
     shop = leased_shop
     dispatchers = [shop.dispatcher() for _ in range(4)]
@@ -65,6 +66,7 @@ def test_a_kill_at_item_600_repeats_nothing(make_shop, url, sandbox, gate, victi
     assert shop.runs(task_id) == Counter(range(1000))
 
 
+@on_any("sqlite")
 def test_kills_at_any_moment_repeat_nothing(shop):
     def let_it_work():
         mark = shop.tasks.get(task_id).success + 300
