@@ -203,7 +203,7 @@ class SearchPages:
             return {
                 "tasks": list({row.id: row for row in rows}.values())[:_RECENT],
                 "stats": reports.totals(connection)[0],
-                "groups": reports.groups(connection, _RECENT),
+                "groups": reports.groups(connection, _GROUPS),
                 "retrying": reports.retrying(connection),
                 "stranded": dict(dispatchers.stranded(connection)),
                 "broken": [row for found in last_failed for row in found if row.ended_at],

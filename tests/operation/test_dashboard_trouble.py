@@ -22,9 +22,11 @@ def test_failures_are_grouped_and_retried_together(orders, monkeypatch):
     shop = orders
     for number in range(30):
         shop.tasks.submit("convert", {"order": {"id": number}}, owner=f"shop-{number % 3}")
+    shop.dispatcher()
+    wait_for(failed=30)
+    # Four newer kinds of failure must not hide the large one.
     shop.tasks.submit("echo_error", {"text": "<b>see task 2</b>"})
     mixed = shop.submit(n=3, **{"raise": [0], "false": [1], "segfault": [2]})
-    shop.dispatcher()
     wait_for(failed=31, done=1)
     client = visitor(shop.tasks)
     assert "30 failures in convert" in attention(client.get("/").text)
