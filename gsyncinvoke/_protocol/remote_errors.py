@@ -112,8 +112,9 @@ class _Packer:
     def _frames(self, trace: TracebackType | None) -> dict[str, Any] | None:
         last = None
         for frame, line in reversed(list(traceback.walk_tb(trace))[-_MAX_FRAMES:]):
-            # The alarm can land on a loop's jump, which has no line.
-            last = TracebackType(last, frame, frame.f_lasti, line or frame.f_code.co_firstlineno)
+            # The alarm can land on a loop's jump, which has no line: None, or -1 in older Pythons.
+            known = max(line or 0, 0) or frame.f_code.co_firstlineno
+            last = TracebackType(last, frame, frame.f_lasti, known)
         try:
             frames = None if last is None else dict(tblib.Traceback(last).to_dict())
             size = len(pickle.dumps(frames, 5))

@@ -41,7 +41,9 @@ def releases(tmp_path_factory):
     for release in ("0.1", "0.2"):
         path = tmp_path_factory.mktemp("released")
         with tarfile.open(ROOT / f"tests/fixtures/release-{release}.tar.xz") as tar:
-            tar.extractall(path, filter="data")
+            # Newer Pythons warn unless there is a filter, and older ones have none to name.
+            tar.extraction_filter = lambda member, _: member
+            tar.extractall(path)
         found[release] = {"PYTHONPATH": f"{path}:{APPS}", "PYTHONDONTWRITEBYTECODE": ""}
     return found
 
