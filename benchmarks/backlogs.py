@@ -1,9 +1,10 @@
 """What a job costs beside very many others, and while many are retried, cancelled or pruned."""
 
 import contextlib
+import gc
+import multiprocessing
 import os
 import statistics
-import threading
 import time
 import timeit
 from time import monotonic
@@ -87,14 +88,20 @@ def server_pids(server):
 
 @contextlib.contextmanager
 def _submitting(results, database, queue, case):
-    waits, stop = [], threading.Event()
+    """From a process of its own, as a web worker is, so that it shares no GIL with the change."""
+    forking = multiprocessing.get_context("fork")
+    stop, answers = forking.Event(), forking.SimpleQueue()
 
     def submit():
+        gc.freeze()
+        answers.put(queue.sleep.submit(0))
+        waits = []
         while not stop.wait(0.01):
             waits.append(timeit.timeit(lambda: queue.sleep.submit(0), number=1))
+        answers.put((statistics.quantiles(waits, n=100)[98], max(waits)))
 
-    queue.sleep.submit(0)
-    (writer := threading.Thread(target=submit)).start()
+    (writer := forking.Process(target=submit)).start()
+    answers.get()
     began = monotonic()
     try:
         yield
@@ -102,7 +109,8 @@ def _submitting(results, database, queue, case):
         stop.set()
         writer.join()
     results.add(f"Changing many jobs on {database}, s", case, monotonic() - began)
-    results.add(f"The slowest submit meanwhile on {database}, ms", case, max(waits) * 1000)
+    for name, seconds in zip(("p99 of the submits", "slowest submit"), answers.get(), strict=True):
+        results.add(f"The {name} meanwhile on {database}, ms", case, seconds * 1000)
 
 
 def bulk(results):

@@ -74,15 +74,15 @@ def lock(connection: sa.Connection, *, wait: bool = True) -> bool:
     return bool(connection.execute(query).all())
 
 
-def _some(connection: sa.Connection, query: "sa.Select[Any]") -> list[Any]:
-    return list(connection.execute(query.limit(BATCH).with_for_update(skip_locked=True)))
+def _some(connection: sa.Connection, query: "sa.Select[Any]", most: int = BATCH) -> list[Any]:
+    return list(connection.execute(query.limit(most).with_for_update(skip_locked=True)))
 
 
-def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
+def sweep(connection: sa.Connection, *, wait: bool = False, most: int = BATCH) -> bool:
     """One step. Returns whether another should follow at once."""
     if not lock(connection, wait=wait):
         return False
-    changed = _some(connection, _UNSWEPT)
+    changed = _some(connection, _UNSWEPT, most)
     # A user's transaction may have locked the task whose turn it is. A later sweep tries again.
     names = {row.lock_name for row in changed} - {None}
     postponed = {name for name in names if _is_next_locked(connection, name)}
@@ -91,7 +91,7 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
     _recount(connection, now_as)
     rows.update(connection, [row.id for row in changed], **_SWEPT)
 
-    due = _some(connection, _WAITING.where(tasks.c.wake_at <= Now()))
+    due = _some(connection, _WAITING.where(tasks.c.wake_at <= Now()), most)
     # Format 1 has no wake_at.
     early = [row.id for row in due if row.run_at > row.now and not row.wake_at]
     rows.update(connection, early, wake_at=tasks.c.run_at)
@@ -101,7 +101,7 @@ def sweep(connection: sa.Connection, *, wait: bool = False) -> bool:
     states.move(connection, [row for row in come if row.lock_name == row.open_lock], "make ready")
     locks = {row.lock_name for row in [*changed, *blocked]} - {None}
     pass_on(connection, locks)
-    return BATCH in (len(changed), len(due))
+    return most in (len(changed), len(due))
 
 
 def _recount(connection: sa.Connection, changes: Iterable[tuple[Any, str, int, int]]) -> None:

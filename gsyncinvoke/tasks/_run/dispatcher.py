@@ -75,6 +75,8 @@ class _Dispatcher:
         self._key = hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
         self._announced_at = -math.inf
         self._prune_at = 0.0
+        # The last sweep has left more to do.
+        self._is_behind = False
         # What pending tasks wait for in vain. The log has had each once.
         self._stranded: set[tuple[str, str]] = set()
         self._ticker = schedules.Ticker(self._config)
@@ -144,7 +146,9 @@ class _Dispatcher:
         seen = self._run(sweep.look)
         due_at = math.inf if seen.wake_at is None else seen.wake_at
         if due_at <= seen.now or seen.unswept:
-            if self._run(sweep.sweep, transaction=True):
+            write = self._database.write_step if self._is_behind else self._database.write
+            self._is_behind = write(sweep.sweep, 1.0)
+            if self._is_behind:
                 due_at = seen.now
             elif due_at <= seen.now:
                 # If it is still due, another dispatcher is sweeping and may leave it behind.
@@ -157,8 +161,8 @@ class _Dispatcher:
         if self._config.keep and monotonic() >= self._prune_at and self._prune(seen.now):
             due_at = seen.now
         if not self._processes.is_stopping:
-            write = partial(self._run, transaction=True)
-            due_at = min(due_at, self._ticker.advance(write, seen.now))
+            submit = partial(self._run, transaction=True)
+            due_at = min(due_at, self._ticker.advance(submit, seen.now))
         return min(float(due_at - seen.now) / 1000, challenge_ends)
 
     def _announce(self) -> bool:
@@ -219,6 +223,6 @@ class _Dispatcher:
     def _prune(self, now: int) -> bool:
         """One step. Returns whether there is more to do."""
         ended_by = {status: now - int(age * 1000) for status, age in self._config.keep.items()}
-        if self._run(partial(sweep.prune, ended_by=ended_by), transaction=True) is None:
+        if self._database.write_step(partial(sweep.prune, ended_by=ended_by), 1.0) is None:
             self._prune_at = monotonic() + _PRUNE_INTERVAL
         return monotonic() >= self._prune_at

@@ -33,6 +33,8 @@ _SHORTEST_SILENCE = 10
 _LONGEST_STATEMENT = 3600
 # The pause before another try at a lock is a quarter of the time waited so far, within these.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
+# SQLite has no queue for its lock. The steps of a long change try seldom, so that others win it.
+_PAUSE_OF_A_STEP = 0.025
 # Of several idle connections, one that has not been needed for this long is closed.
 _SPARE_FOR = 2.0
 _MOST_IDLE = 5
@@ -124,6 +126,18 @@ class Database:
 
     def write(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
         return self.run(work, lock_wait, transaction=True)
+
+    def write_step(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
+        """As `write`, for one of many transactions in a row."""
+        give_up = monotonic() + lock_wait
+        while self.is_sqlite and self.is_current and monotonic() < give_up:
+            try:
+                return self.write(work, 0)
+            except sa.exc.DBAPIError as error:
+                if not is_lock_error(error):
+                    raise
+            native.sleep(_PAUSE_OF_A_STEP)
+        return self.write(work, lock_wait)
 
     def run_unchecked(
         self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False

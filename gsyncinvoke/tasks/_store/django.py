@@ -166,7 +166,7 @@ class BorrowedDatabase:
     def run(self, work: Callable[[sa.Connection], T], *_: object, **__: object) -> T:
         return work(self._connection)
 
-    write = run
+    write = write_step = run
 
     def slow(self) -> "contextlib.nullcontext[BorrowedDatabase]":
         return contextlib.nullcontext(self)

@@ -15,6 +15,7 @@ from .._model import FINISHED, Filter, ItemFailure, TaskInfo
 from .database import Database
 
 _CHANGED_AT_ONCE = 200
+_SWEPT_BY_A_SUBMIT = 200
 # SQLite has no queue for its lock. A waiting writer gets it only if it stays free for a while.
 _SQLITE_PAUSE = 0.004
 _CAN_CHANGE = {"retry": ("done", "failed"), "cancel": ("pending", "running", "paused")}
@@ -32,9 +33,9 @@ class Store:
         else:
             task_id = self.database.write(lambda c: rows.submit(c, row))
         # So that reads stay quick while no dispatcher sweeps. The task is stored either way.
-        if task_id % (sweep.BATCH - 1) == 0:
+        if task_id % (_SWEPT_BY_A_SUBMIT - 1) == 0:
             with contextlib.suppress(sa.exc.DBAPIError):
-                self.database.write(sweep.sweep, 0)
+                self.database.write(partial(sweep.sweep, most=_SWEPT_BY_A_SUBMIT), 0)
         return task_id
 
     def get(self, task_id: int) -> TaskInfo:
@@ -85,7 +86,7 @@ class Store:
                 with self.database.slow() as database:
                     count += database.write(partial(change, ids=[task_id]))
             rest = [row.id for row in found if row.id not in alone]
-            count += self.database.write(partial(change, ids=rest))
+            count += self.database.write_step(partial(change, ids=rest))
             self._let_others_write()
         return count
 
