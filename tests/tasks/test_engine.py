@@ -9,7 +9,7 @@ import pytest
 from harness import CLI, Gate, freeze, wait_until
 from tasking import kill_at_once, on_any, on_sqlite
 
-from gsyncinvoke.tasks._db import states
+from gsyncinvoke.tasks._db import states, sweep
 from gsyncinvoke.tasks._model import FINISHED
 
 
@@ -97,6 +97,8 @@ def test_jobs_of_all_names_start_by_priority_and_then_age(mail):
         shop.tasks.submit(*[("send", {}), ("ended", {"task_id": 1})][n % 2], priority=priority)
         for n, priority in enumerate(priorities)
     ]
+    # A runner passes over a locked row, and a dispatcher's first sweep locks all of these.
+    shop.tasks._access.run("write", lambda store: store.database.write(sweep.sweep))
     shop.dispatcher()
     expected = [job_id for _, job_id in sorted(zip([-p for p in priorities], ids, strict=True))]
     starts = [shop.wait_for(job_id).started_at for job_id in expected]
