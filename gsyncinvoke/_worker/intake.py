@@ -2,6 +2,7 @@
 
 import _socket
 import os
+import signal
 from collections import deque
 from collections.abc import Iterator
 from select import POLLIN
@@ -214,7 +215,8 @@ class Intake:
         """Returns whether somebody wants the worker to look at its slot."""
         if fd == self._control:
             if not os.read(fd, 64):
-                raise SystemExit(1)
+                # The supervisor has died. An exit could outrun the thread that kills the group.
+                os.killpg(os.getpid(), signal.SIGKILL)
         elif fd == self._wakeup.fileno():
             drain(self._wakeup)
         else:
