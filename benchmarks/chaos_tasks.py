@@ -18,10 +18,10 @@ from servers import running, scratch, wait_until
 from task_servers import DATABASES, database_server, imported, work_command
 
 FAULTS = {"kill": 10, "freeze": 5, "kill a host": 1, "freeze a host": 1, "HUP": 1, "database": 1}
-KINDS = ("Threaded", "Spread", "Plain", "Idempotent")
+KINDS = ("Threaded", "Spread", "Quick", "Plain", "Idempotent")
 LEASE = 2.0
 TASKS_AT_ONCE = 3
-JOBS_A_FAULT = ["note", "repeatable", "locked"] * 2
+JOBS_A_FAULT = ["note", "repeatable", "locked"] * 2 + ["quick"] * 40
 UNFINISHED = ["pending", "running"]
 
 
@@ -131,19 +131,22 @@ class Run:
             for item in range(self.items):
                 check(f"{task_id}-{item}", failures.get(item), info.name == "Idempotent")
             counts[info.name] += 1
+        everything = {info.id: info for info in self.tasks.search(limit=10**6)}
         for token, task_id in enumerate(self.jobs):
-            info, failures = self.tasks.get(task_id), self.tasks.failures(task_id)
+            info = everything[task_id]
+            failures = self.tasks.failures(task_id) if info.fail else []
             if (info.status == "done") == bool(failures):
                 broken.append(f"the status of job {task_id} is wrong")
+            if info.name == "quick" and info.status == "done" and info.result != token:
+                broken.append(f"job {task_id} has the result {info.result}")
             check(f"job-{token}", next(iter(failures), None), info.name == "repeatable")
         self._audit_lock(ledger.with_suffix(".locks"), counts, broken)
         ended = self.tasks.search(name="ended", limit=10**6)
         if Counter(info.params["task_id"] for info in ended) != self.endings:
             broken.append("on_end was not submitted once for each ending")
-        everything = self.tasks.search(limit=10**6)
         stats = self.tasks.stats()
-        if Counter(stats.by_status) != Counter(info.status for info in everything) or (
-            stats.failed_items != sum(info.fail for info in everything)
+        if Counter(stats.by_status) != Counter(info.status for info in everything.values()) or (
+            stats.failed_items != sum(info.fail for info in everything.values())
         ):
             broken.append(f"the totals are wrong: {stats}")
         return {"faults": self.struck, "work": counts, "broken": broken}

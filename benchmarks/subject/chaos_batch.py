@@ -24,6 +24,19 @@ def run(name):
         raise ConnectionError("a passing error")
 
 
+def run_quickly(name):
+    """So quickly that the next ones are reserved."""
+    with open(LEDGER, "a") as ledger:
+        ledger.write(f"{name} has-effect\n")
+    time.sleep(0.001)
+
+
+@tasks.job
+def quick(token):
+    run_quickly(f"job-{token}")
+    return token
+
+
 @tasks.job(**RETRIES)
 def note(token):
     run(f"job-{token}")
@@ -62,6 +75,12 @@ class Plain(Task):
 
     def do(self, item):
         run(f"{self.id}-{item}")
+
+
+@tasks.register(concurrency=2, spread=True, on_end=ended)
+class Quick(Plain):
+    def do(self, item):
+        run_quickly(f"{self.id}-{item}")
 
 
 @tasks.register(threads=4, rate=400, on_end=ended, **RETRIES)

@@ -1,9 +1,12 @@
 """Poolers, locks, silent connections, limits and drivers."""
 
 import contextlib
+import os
 import sys
 from collections import Counter
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
@@ -16,6 +19,7 @@ from gsyncinvoke._os import native
 from gsyncinvoke.tasks import TaskNotFound
 from gsyncinvoke.tasks._db import queries, sweep
 from gsyncinvoke.tasks._db.channels import Channel
+from gsyncinvoke.tasks._store import connecting, wakeup
 from gsyncinvoke.tasks._store.database import Database
 from gsyncinvoke.tasks._store.wakeup import Listener
 
@@ -218,10 +222,55 @@ def test_nothing_is_deprecated(mail):
 
 
 @on_sqlite
-def test_sqlite_syncs_in_full(shop):
+def test_sqlite_syncs_each_commit_once_others_can_write(shop, monkeypatch):
+    shop.submit()
+    synced = []
+
+    def sync(file):
+        with shop.locked() as connection:
+            synced.append(
+                connection.exec_driver_sql("SELECT max(id) FROM gsyncinvoke_tasks").scalar()
+            )
+        assert os.path.samefile(file.name, shop.sandbox.path / "tasks.db-wal")
+
+    monkeypatch.setattr(os, "fdatasync", sync)
+    shop.tasks.get(shop.submit())
+    assert synced == [2]
+    # The first may be another process's, which has not synced it yet.
+    assert [shop.tasks.submit("Count", key="once") for _ in range(2)] == [3, 3]
+    assert synced == [2, 3, 3]
+
+
+@on_sqlite
+def test_a_sync_that_fails_is_reported_and_repeated(shop, monkeypatch):
+    shop.submit()
+    monkeypatch.setattr(os, "fdatasync", sync := mock.Mock(side_effect=[OSError(5, "EIO"), None]))
+    with pytest.raises(sa.exc.OperationalError, match="disk I/O error"):
+        shop.submit()
+    shop.tasks.get(2)
+    assert sync.call_count == 2
+
+
+@on_sqlite
+def test_on_other_systems_sqlite_syncs_in_full_by_itself(shop, monkeypatch):
     with contextlib.closing(Database(shop.config)) as database:
+        monkeypatch.setattr(connecting, "sys", SimpleNamespace(platform="darwin"))
         pragmas = ("PRAGMA synchronous", "PRAGMA fullfsync")
         assert database.run(lambda c: [c.exec_driver_sql(p).scalar() for p in pragmas]) == [2, 1]
+
+
+@on_sqlite
+def test_a_submit_asks_for_sqlites_lock_more_often_than_a_long_change(shop, monkeypatch):
+    shop.submit()
+
+    def first_pause(work):
+        with shop.locked(), mock.patch.object(native, "sleep", side_effect=KeyError) as sleep:
+            with pytest.raises(KeyError):
+                work()
+            return sleep.call_args.args[0]
+
+    changes = lambda: shop.tasks.cancel_all(name="Count"), lambda: shop.tasks.prune(timedelta(0))
+    assert min(map(first_pause, changes)) > 10 * first_pause(shop.submit)
 
 
 @contextlib.contextmanager
@@ -253,6 +302,19 @@ def test_a_submission_wakes_a_listener_on_this_host(mail):
             shop.tasks.submit("send", connection=connection)
             has_message()
         assert has_message()
+
+
+@on_sqlite
+def test_a_burst_of_submits_sends_two_messages_and_the_listener_looks_again(mail, monkeypatch):
+    shop = mail(job={})
+    monkeypatch.setattr(wakeup, "monotonic", lambda: 1000.0)
+    listener = Listener(Database(shop.config), Channel.of_queue("default"))
+    with contextlib.closing(listener), mock.patch.object(wakeup, "send", wraps=wakeup.send) as send:
+        shop.submit("send")
+        assert (listener.clear(), listener.longest_wait()) == (True, 1.0)
+        for _ in range(20):
+            shop.submit("send")
+        assert (send.call_count, listener.clear(), listener.longest_wait()) == (2, True, 0.001)
 
 
 @pytest.mark.parametrize("driver", ["postgresql+psycopg2", "postgresql+psycopg"])

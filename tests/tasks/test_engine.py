@@ -6,10 +6,11 @@ from datetime import timedelta
 
 import psutil
 import pytest
-from harness import CLI, Gate, freeze, wait_until
+from databases import make_engine
+from harness import APPS, CLI, Gate, freeze, lines, wait_until
 from tasking import kill_at_once, on_any, on_sqlite
 
-from gsyncinvoke.tasks._db import states, sweep
+from gsyncinvoke.tasks._db import rows, states, sweep
 from gsyncinvoke.tasks._model import FINISHED
 
 
@@ -97,12 +98,32 @@ def test_jobs_of_all_names_start_by_priority_and_then_age(mail):
         shop.tasks.submit(*[("send", {}), ("ended", {"task_id": 1})][n % 2], priority=priority)
         for n, priority in enumerate(priorities)
     ]
-    # A runner passes over a locked row, and a dispatcher's first sweep locks all of these.
-    shop.tasks._access.run("write", lambda store: store.database.write(sweep.sweep))
     shop.dispatcher()
     expected = [job_id for _, job_id in sorted(zip([-p for p in priorities], ids, strict=True))]
     starts = [shop.wait_for(job_id).started_at for job_id in expected]
     assert starts == sorted(starts)
+
+
+@pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
+def test_a_job_whose_row_the_sweep_has_locked_keeps_its_turn(mail, sandbox):
+    shop = mail(job={}, job_workers=1)
+    shop.submit("send", item=1)
+    first = shop.tasks.submit("send", {"item": 0}, priority=5)
+    code = """
+import tools
+from gsyncinvoke.tasks._run import job_runner
+job_runner._LONGEST_WAIT_FOR_SWEEP = 1000
+real = job_runner.sweep.is_under_way
+job_runner.sweep.is_under_way = lambda c: tools.note("looks", 1) or real(c)
+"""
+    site = sandbox.write("site/sitecustomize.py", code).parent
+    with make_engine(shop.url, isolation_level="READ COMMITTED").begin() as connection:
+        sweep.lock(connection)
+        rows.fetch(connection, first, lock=True)
+        shop.dispatcher(env={"PYTHONPATH": f"{site}:{APPS}"})
+        wait_until(lambda: len(lines(sandbox.path / "looks")) > 3 or shop.tries(0))
+    wait_until(lambda: len(shop.tries(0)) == 2)
+    assert [each.item for each in shop.tries(0)] == [0, 1]
 
 
 @on_sqlite

@@ -115,6 +115,10 @@ class Backlog:
         self._read_length = {key: n // 2 for key, n in self._read_length.items() if key in lanes}
         return queries
 
+    def forget(self) -> None:
+        """Offer nothing until the next scan."""
+        self._lanes, self._held_back = [], []
+
     def offer_only(self, row: Any) -> None:
         self._lanes = [_Lane(_place(row), (row.name, row.version), deque([row]))]
 

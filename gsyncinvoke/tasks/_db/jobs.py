@@ -1,8 +1,10 @@
 """Taking jobs and saving their outcomes, in a transaction under the job runner's lease."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -10,7 +12,7 @@ from ..._core.errors import ConfigError
 from .._endings import CUT_OFF, MAX_CRASHES, NULL, NoResult, TryError, Verdict
 from . import failures, rows, states
 from .channels import DISPATCHERS
-from .schema import MYSQL, Now, constant, tasks
+from .schema import MYSQL, Now, Stage, constant, tasks, write_numbers
 from .statements import CompiledStatement, numbers
 
 _COLUMNS = [
@@ -19,6 +21,37 @@ _COLUMNS = [
     sa.case((tasks.c.held == constant(0), tasks.c.params)).label("params"),
 ]
 _SUCCEEDED = {"success": constant(1), "memo": sa.null(), **failures.NO_ERROR}
+
+
+# What a lease knows of a job: it has not started, it would be in doubt, it may have run but can run
+# again, or it has succeeded and its row does not yet say so.
+UNSTARTED, STARTED, REPEATABLE, SUCCEEDED = "usrd"
+
+
+class Record(NamedTuple):
+    """What a lease says of its jobs, for when its holder has gone silent.
+
+    In the row, `returned_items` has their ids. The first line of `started_items` has a letter for
+    each, so a mark changes a few bytes. Each further line has an id and a result that is not null.
+    """
+
+    letters: dict[int, str]
+    results: dict[int, str]
+
+    @classmethod
+    def read(cls, lease: Any) -> "Record":
+        letters, *lines = (lease.started_items or "").split("\n")
+        ids = map(int, (lease.returned_items or "").split())
+        results = {int(job): result for job, result in (line.split(" ", 1) for line in lines)}
+        return cls(dict(zip(ids, chain(letters, repeat(STARTED)), strict=False)), results)
+
+    def columns(self) -> dict[str, Any]:
+        return {"returned_items": write_numbers(self.letters), **self.marks()}
+
+    def marks(self) -> dict[str, Any]:
+        """The columns that change while the jobs stay the same."""
+        results = (f"{job} {result}" for job, result in self.results.items())
+        return {"started_items": "\n".join(["".join(self.letters.values()), *results])}
 
 
 def _these(size: int) -> Any:
@@ -55,6 +88,10 @@ def lock(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Any]:
     """Those of the rows that nobody else has locked. A job that is not held comes with `params`."""
     found = (_LOCK.select(connection, {}, job=part) for part in rows.in_parts(ids))
     return {row.id: row for part in found for row in part}
+
+
+def is_ready(row: Any) -> bool:
+    return bool(row.stage == Stage.READY and row.status == "pending" and not row.held)
 
 
 def take(connection: sa.Connection, ids: Sequence[int], holder: str) -> None:
@@ -121,11 +158,22 @@ def fail(connection: sa.Connection, ended: list[tuple[Any, TryError, Verdict]]) 
     failures.remember(connection, errors)
 
 
-def cut_off(connection: sa.Connection, found: list[Any], repeatable: Collection[int]) -> None:
+def cut_off(connection: sa.Connection, found: list[Any], record: Record) -> None:
     """For jobs whose runner stopped while it held them."""
-    again = [row for row in found if row.id in repeatable and row.crashes + 1 < MAX_CRASHES]
+    having: dict[str, list[Any]] = defaultdict(list)
+    for row in found:
+        having[record.letters[row.id]].append(row)
+    succeed(
+        connection, [(row, record.results.get(row.id, NULL)) for row in having.pop(SUCCEEDED, ())]
+    )
+    put_back(connection, having.pop(UNSTARTED, []))
+    again = [row for row in having[REPEATABLE] if row.crashes + 1 < MAX_CRASHES]
     states.move(connection, again, "put back", crashes=tasks.c.crashes + 1)
-    errors = {row: CUT_OFF._replace(in_doubt=row.id not in repeatable) for row in found}
+    errors = {
+        row: CUT_OFF._replace(in_doubt=letter != REPEATABLE)
+        for letter, alike in having.items()
+        for row in alike
+    }
     fail(connection, [(row, errors[row], Verdict(None)) for row in errors.keys() - again])
 
 

@@ -20,7 +20,6 @@ from .schema import (
     by_index,
     constant,
     leases,
-    read_numbers,
     retries,
     tasks,
     write_numbers,
@@ -269,7 +268,7 @@ def lock(connection: sa.Connection, seen: Any) -> tuple[Any, list[Any]] | None:
     if not found or found[0].step != seen.step or (seen.task_id and not (held and held[0].held)):
         return None
     if not seen.task_id:
-        ids = sorted(read_numbers(f"{found[0].started_items} {found[0].returned_items}"))
+        ids = sorted(jobs.Record.read(found[0]).letters)
         for part in rows.in_parts(ids):
             query = rows.BRIEF.where(tasks.c.id.in_(part), tasks.c.holder == seen.holder)
             held += (free := locked(query))
@@ -288,10 +287,11 @@ def end_silent(connection: sa.Connection, seen: Any, idempotent: bool) -> list[A
         return None
     lease, held = found
     if not seen.task_id:
-        jobs.cut_off(connection, held, read_numbers(lease.returned_items))
+        jobs.cut_off(connection, held, jobs.Record.read(lease))
         connection.execute(leases.delete().where(leases.c.task_id == 0, leases.c.id == seen.id))
     elif seen.is_job:
-        jobs.cut_off(connection, held, {seen.task_id} if idempotent else set())
+        letter = jobs.REPEATABLE if idempotent else jobs.STARTED
+        jobs.cut_off(connection, held, jobs.Record({seen.task_id: letter}, {}))
     else:
         end_for_task(connection, lease, 1, idempotent)
     return held

@@ -124,7 +124,7 @@ def move(connection: sa.Connection, found: Iterable[Any], change: str, **values:
         target, ids = TRANSITIONS[change][source], [row.id for row in alike]
         rows.update(connection, ids, **(values_for(source, change) | values))
         if source.is_held and target.is_held:
-            mark_leases_stale(connection, ids)
+            mark_leases_stale(connection, alike)
         has_ended = target.status in FINISHED and source.status not in FINISHED
         for row in alike:
             if has_ended and row.on_end:
@@ -137,5 +137,10 @@ def move(connection: sa.Connection, found: Iterable[Any], change: str, **values:
                 DISPATCHERS.wake(connection)
 
 
-def mark_leases_stale(connection: sa.Connection, task_ids: list[int]) -> None:
-    connection.execute(leases.update().where(leases.c.task_id.in_(task_ids)).values(is_stale=1))
+def mark_leases_stale(connection: sa.Connection, found: list[Any]) -> None:
+    """So that no reserved item or job of these rows starts before its runner has read them."""
+    stale = leases.update().values(is_stale=1)
+    if ids := [row.id for row in found if not row.is_job]:
+        connection.execute(stale.where(leases.c.task_id.in_(ids)))
+    if holders := {row.holder for row in found if row.is_job}:
+        connection.execute(stale.where(leases.c.task_id == 0, leases.c.holder.in_(holders)))

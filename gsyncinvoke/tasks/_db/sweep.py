@@ -12,8 +12,9 @@ import sqlalchemy as sa
 from .._model import FINISHED
 from . import failures, rows, schema, states
 from .schema import PRUNED, Held, Now, Stage, by_index, constant, counts, tasks, tracebacks
+from .statements import CompiledStatement, number, numbers
 
-BATCH = 500
+BATCH = 256
 _ROWS_AT_ONCE = 5000
 _KEY = "is_job", "queue", "name", "version", "status"
 _SUMS = "tasks", "success", "fail"
@@ -49,6 +50,14 @@ _SWEPT = {
 }
 
 
+_LOCK_UNSWEPT = CompiledStatement(
+    lambda _: _UNSWEPT.limit(number("most")).with_for_update(skip_locked=True)
+)
+_SET_SWEPT = CompiledStatement(
+    lambda size: tasks.update().where(tasks.c.id.in_(numbers("task", size))).values(_SWEPT)
+)
+
+
 def _first(query: "sa.Select[Any]", column: Any, name: str) -> Any:
     return query.with_only_columns(column).limit(1).scalar_subquery().label(name)
 
@@ -74,6 +83,11 @@ def lock(connection: sa.Connection, *, wait: bool = True) -> bool:
     return bool(connection.execute(query).all())
 
 
+def is_under_way(connection: sa.Connection) -> bool:
+    """Outside a transaction."""
+    return not lock(connection, wait=False)
+
+
 def _some(connection: sa.Connection, query: "sa.Select[Any]", most: int = BATCH) -> list[Any]:
     return list(connection.execute(query.limit(most).with_for_update(skip_locked=True)))
 
@@ -82,14 +96,15 @@ def sweep(connection: sa.Connection, *, wait: bool = False, most: int = BATCH) -
     """One step. Returns whether another should follow at once."""
     if not lock(connection, wait=wait):
         return False
-    changed = _some(connection, _UNSWEPT, most)
+    changed = _LOCK_UNSWEPT.select(connection, {"most": most})
     # A user's transaction may have locked the task whose turn it is. A later sweep tries again.
     names = {row.lock_name for row in changed} - {None}
     postponed = {name for name in names if _is_next_locked(connection, name)}
     changed = [row for row in changed if row.lock_name not in postponed]
     now_as = [(row, row.status, row.success, row.fail) for row in changed]
     _recount(connection, now_as)
-    rows.update(connection, [row.id for row in changed], **_SWEPT)
+    for part in rows.in_parts([row.id for row in changed]):
+        _SET_SWEPT.update(connection, {}, task=part)
 
     due = _some(connection, _WAITING.where(tasks.c.wake_at <= Now()), most)
     # Format 1 has no wake_at.

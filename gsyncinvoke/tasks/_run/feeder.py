@@ -3,6 +3,9 @@
 One loop does all the deciding and all the writing. In each turn it records what has ended, finds
 the free workers, deals items out to them, has these marked as started, and only then sends them.
 A greenlet for each worker makes the call and waits for the answer.
+
+Quick items travel in groups. Unless they are idempotent, only a group's first item is marked. The
+others are reserved, and the worker waits for the mark of each when it has finished the one before.
 """
 
 import math
@@ -19,14 +22,19 @@ from ..._core.settings import check_timeout
 from ..._launcher.private_pool import PrivatePool
 from .._config import Options
 from .._endings import Ending, TryError
-from .._worker.board import Board, create_boards
+from .._worker.board import Board, await_byte, create_boards
 from .._worker.drivers import Report
 
-# Quick idempotent items travel in groups. A worker starts none of a group's after this time.
-_GROUP_TIME = 0.02
+# A worker starts no further item of a group after this time.
+_GROUP_TIME = 0.04
 _LARGEST_GROUP = 500
+# Items are reserved only while quick ones keep coming: one for so many that have just run.
+_RUN_FOR_EACH_RESERVED = 4
+_LONGEST_GAP = 0.1
 # Calls that end together share one commit, which takes longer than a quick item.
 _QUICK_CALL = 0.002
+# While it marks one quick item after another, the loop attends to nothing else for this long.
+_LONGEST_MARKING = 0.005
 # An item may hold the GIL for all of its time, and a threaded worker then needs a moment more.
 _TIME_TO_ANSWER = 2.0
 _LONGEST_THREADED_CALL = 0.1
@@ -60,10 +68,8 @@ class Item:
     crashes: int = 0
     progress: tuple[int, int] | None = None
     is_cancelled: bool = False
-
-
-def goes_in_groups(options: Options) -> bool:
-    return options.idempotent and options.rate is None
+    # It is in a worker's group, but is not marked as started, and cannot start until it is.
+    is_reserved: bool = False
 
 
 class Source(Protocol):
@@ -77,6 +83,9 @@ class Source(Protocol):
 
     def commit(self, taken: list[Item]) -> list[Item]:
         """Save the endings, and mark what was taken. Returns the items that are now to start."""
+
+    def mark(self, items: list[Item]) -> bool:
+        """Save the endings, and mark these, which were reserved. False if they may not start."""
 
     def delay(self, has_room: bool) -> float:
         """Seconds until the next turn, if no call ends."""
@@ -99,15 +108,21 @@ class _Slot:
     is_calling: bool = False
     # What its greenlet is to do next. A new greenlet for each call would cost two system calls.
     inbox: Any = field(default_factory=Queue)
-    sent_at: float = 0.0
+    # When it was last given an item or a mark.
+    released_at: float = 0.0
     # When a group's other items are to be taken back from behind a slow one.
     split_at: float = math.inf
-    group_length: int = 1
     is_stuck: bool = False
 
     def begin(self, *work: Any) -> None:
         self.is_calling = True
         self.inbox.put(work)
+
+    def has_reserved(self) -> bool:
+        return self.split_at < math.inf and self.group[-1].is_reserved
+
+    def awaits_mark(self) -> bool:
+        return self.has_reserved() and self.board.awaits_mark()
 
 
 class Feeder:
@@ -122,20 +137,38 @@ class Feeder:
         self._ended: list[tuple[Item, Ending | None]] = []
         self._failure: Exception | None = None
         self._woken = Event()
+        # Whether it was woken for more than a mark.
+        self._is_turn_due = False
+        self._to_runner = self._slots[0].board.to_runner
+        self._group_length = 1
+        # How many quick items have run in a row, and when the last of them ended.
+        self._quick_in_a_row, self._quick_at = 0, 0.0
 
     def run(self, source: Source) -> None:
         """Raises WorkersFailed only when no item is running."""
         greenlets = [gevent.spawn(self._serve, slot) for slot in self._slots]
+        watcher = gevent.get_hub().loop.io(self._to_runner, 1)
         try:
+            watcher.start(self._on_request)
             while self._turn(source):
                 pass
         finally:
+            watcher.close()
             gevent.killall(greenlets, block=False)
         if self._failure is not None:
             raise self._failure
 
+    def wake(self) -> None:
+        self._is_turn_due = True
+        self._woken.set()
+
+    def _on_request(self) -> None:
+        """A worker waits for a mark."""
+        await_byte(self._to_runner, 0)
+        self._woken.set()
+
     def _turn(self, source: Source) -> bool:
-        self._woken.clear()
+        self._is_turn_due = False
         busy = [slot for slot in self._slots if slot.is_calling]
         free = [slot for slot in self._slots if not slot.is_calling and self._is_ready(slot)]
         for slot in busy:
@@ -145,9 +178,12 @@ class Feeder:
             source.record(item, ending)
         groups = self._deal(source, free)
         taken = [item for group in groups.values() for item in group]
+        began = monotonic()
         if len(marked := source.commit(taken)) < len(taken):
             numbers = {item.number for item in marked}
             groups = {s: [i for i in group if i.number in numbers] for s, group in groups.items()}
+        if monotonic() - began > _GROUP_TIME:
+            self._quick_in_a_row = 0  # A mark would come too late.
         for slot, group in groups.items():
             if group or slot.running:
                 self._send(slot, group, source)
@@ -159,7 +195,9 @@ class Feeder:
         has_room = self._failure is None and any(not slot.is_calling for slot in free)
         if source.is_over(is_idle, has_room) or (is_idle and self._failure):
             return False
-        self._wait(source.delay(has_room), source.descriptors() if has_room else [])
+        until = min(monotonic() + source.delay(has_room), *(slot.split_at for slot in self._slots))
+        while self._wait(until, source.descriptors() if has_room else []):
+            self._mark(source)
         return True
 
     def _is_ready(self, slot: _Slot) -> bool:
@@ -180,13 +218,18 @@ class Feeder:
             group = groups[slot]
             first = group[0] if group else next(iter(slot.running.values()), None)
             room = self._threads - len(slot.running)
-            if self._threads == 1 and first and goes_in_groups(first.options):
-                room = slot.group_length
+            if self._threads == 1 and first and first.options.rate is None:
+                room = self._group_length if first.options.idempotent else with_reserved
             if len(group) >= room or (item := source.take(first)) is None:
                 return False
+            item.is_reserved = self._threads == 1 and bool(group) and not item.options.idempotent
             group.append(item)
             return True
 
+        if monotonic() - self._quick_at > _LONGEST_GAP:
+            self._quick_in_a_row = 0
+        each = self._quick_in_a_row // _RUN_FOR_EACH_RESERVED // len(self._slots)
+        with_reserved = min(self._group_length, each)
         groups: dict[_Slot, list[Item]] = {slot: [] for slot in free}
         has_room = [slot for slot in free if not (slot.is_stuck or self._failure)]
         while has_room:
@@ -195,33 +238,65 @@ class Feeder:
 
     def _send(self, slot: _Slot, group: list[Item], source: Source) -> None:
         slot.running.update((item.number, item) for item in group)
-        slot.group, slot.sent_at = group, monotonic()
-        slot.board.clear()
+        slot.group, slot.released_at = group, monotonic()
+        slot.board.clear(marked := sum(not item.is_reserved for item in group))
         if self._threads == 1:
-            until = slot.sent_at + _GROUP_TIME
-            slot.split_at = until if len(group) > 1 else math.inf
+            until = slot.released_at + _GROUP_TIME
+            slot.split_at = until if len(group) > 1 or not marked else math.inf
         else:
             delay = source.delay(len(slot.running) < self._threads and not slot.is_stuck)
-            until = slot.sent_at + min(max(delay, _QUICK_CALL), _LONGEST_THREADED_CALL)
-        slot.begin(self._call, until)
+            until = slot.released_at + min(max(delay, _QUICK_CALL), _LONGEST_THREADED_CALL)
+        slot.begin(self._call, slot.released_at, until)
 
-    def _wait(self, seconds: float, descriptors: list[int]) -> None:
-        seconds = min(seconds, min(slot.split_at for slot in self._slots) - monotonic())
+    def _wait(self, until: float, descriptors: list[int]) -> bool:
+        """Returns False when it is time for a turn, and True if only marks may be due."""
         watchers = [gevent.get_hub().loop.io(fd, 1) for fd in descriptors]
+        self._woken.clear()
         try:
             for watcher in watchers:
-                watcher.start(self._woken.set)
-            self._woken.wait(max(seconds, 0))
+                watcher.start(self.wake)
+            is_due = self._is_turn_due or any(slot.awaits_mark() for slot in self._slots)
+            # Even for no time, so that the greenlets send and receive.
+            self._woken.wait(0 if is_due else max(until - monotonic(), 0))
         finally:
             for watcher in watchers:
                 watcher.close()
-        while self._ended and (sent := [slot.sent_at for slot in self._slots if slot.group]):
+        while self._ended or any(slot.awaits_mark() for slot in self._slots):
             self._woken.clear()
-            if (left := max(sent) + _QUICK_CALL - monotonic()) <= 0 or not self._woken.wait(left):
-                return
+            others = (s.released_at for s in self._slots if s.group and not s.awaits_mark())
+            left = max(others, default=0.0) + _QUICK_CALL - monotonic()
+            if left <= 0 or not self._woken.wait(left):
+                break
+        return not self._is_turn_due and monotonic() < until
 
-    def wake(self) -> None:
-        self._woken.set()
+    def _mark(self, source: Source) -> None:
+        """Mark the items that workers wait at, and again while all of them soon wait at the next.
+
+        It keeps the hub that long, because a pass through the hub takes longer than such an item.
+        """
+        slots, give_up = [s for s in self._slots if s.awaits_mark()], monotonic() + _LONGEST_MARKING
+        while slots:
+            items = []
+            for slot in slots:
+                results = slot.board.results()
+                if results:
+                    source.record(
+                        slot.running.pop(slot.group[len(results) - 1].number), results[-1]
+                    )
+                items.append(item := slot.group[len(results)])
+                item.is_reserved = False
+            is_marked, now = source.mark(items), monotonic()
+            for slot, item in zip(slots, items, strict=True):
+                slot.board.answer(is_marked)
+                slot.released_at = now
+                if not is_marked:
+                    self._end(slot, item.number, None)
+                    self._split(slot)
+            if now > give_up or not all(slot.has_reserved() for slot in slots):
+                return
+            while not all(slot.board.awaits_mark() for slot in slots):
+                if not await_byte(self._to_runner, now + _QUICK_CALL - monotonic()):
+                    return
 
     def _look_at(self, slot: _Slot) -> None:
         if (reported := slot.board.progress()) and reported[0] in slot.running:
@@ -231,18 +306,25 @@ class Feeder:
 
     def _split(self, slot: _Slot) -> None:
         """End all of a group but the item that the worker is at, so that it holds up no other."""
-        results, slot.split_at, slot.group_length = slot.board.results(), math.inf, 1
+        results, slot.split_at = slot.board.results(), math.inf
+        self._group_length = 1
         for position, item in enumerate(slot.group):
-            if position != len(results):
+            if position != len(results) or item.is_reserved:
                 self._end(slot, item.number, results[position] if position < len(results) else None)
 
     def _end(self, slot: _Slot, number: int, ending: Ending | None) -> None:
         if (item := slot.running.pop(number, None)) is not None:
             self._ended.append((item, ending))
 
-    def _end_all(self, slot: _Slot, ending: Ending | None) -> None:
+    def _end_all(self, slot: _Slot, error: TryError) -> None:
+        """After a call that has given no report."""
+        self._look_at(slot)
+        if slot.split_at < math.inf:
+            self._split(slot)
+        for item in slot.group[slot.board.started() :] if self._threads == 1 else ():
+            self._end(slot, item.number, None)
         for number in list(slot.running):
-            self._end(slot, number, ending)
+            self._end(slot, number, error)
 
     # The rest runs in a worker's greenlet.
 
@@ -253,12 +335,10 @@ class Feeder:
                 work(slot, *args)
             except Exception as error:
                 self._failure = self._failure or _as_failure(error)
-                for item in list(slot.running.values()):
-                    self._end(
-                        slot, item.number, TryError.lost("died or was replaced", item.options)
-                    )
+                if item := next(iter(slot.running.values()), None):
+                    self._end_all(slot, TryError.lost("died or was replaced", item.options))
             slot.is_calling, slot.group, slot.split_at = False, [], math.inf
-            self._woken.set()
+            self.wake()
 
     def _await_worker(self, slot: _Slot) -> None:
         try:
@@ -277,11 +357,11 @@ class Feeder:
             except InvokeError:
                 continue
 
-    def _call(self, slot: _Slot, until: float) -> None:
-        options, earlier = next(iter(slot.running.values())).options, {*slot.running}
+    def _call(self, slot: _Slot, sent_at: float, until: float) -> None:
+        options, earlier = (slot.group or [*slot.running.values()])[0].options, {*slot.running}
         new = [(item.number, item.message) for item in slot.group]
         earlier.difference_update(number for number, _ in new)
-        extra = _TIME_TO_ANSWER if self._threads > 1 else _GROUP_TIME * (len(new) > 1)
+        extra = _TIME_TO_ANSWER if self._threads > 1 else _GROUP_TIME * (slot.split_at < math.inf)
         timeout, worker = check_timeout(options.item_timeout + extra), self._pool.worker(slot.index)
         try:
             report: Report = self._pool.call(
@@ -301,9 +381,6 @@ class Feeder:
         except InvokeError as error:
             if isinstance(error, InvokeTimeout):
                 self._await_end_of_call(worker)
-            self._look_at(slot)
-            if slot.split_at < math.inf:
-                self._split(slot)
             self._end_all(slot, TryError.of_call(error, options, self._pool.last_stack(worker)))
             return
         ended, in_threads, slot.is_stuck = report
@@ -315,5 +392,15 @@ class Feeder:
             # A worker that does not know an earlier item has replaced the one that had it.
             lost = TryError.lost("died or was replaced", options) if number in earlier else None
             self._end(slot, number, lost)
-        fits = int(len(ended) * _GROUP_TIME / 2 / (monotonic() - slot.sent_at))
-        slot.group_length = max(1, min(fits, 2 * slot.group_length, _LARGEST_GROUP))
+        self._adapt_groups(len(new), len(ended), monotonic() - sent_at)
+
+    def _adapt_groups(self, sent: int, ended: int, seconds: float) -> None:
+        fits = int(ended * _GROUP_TIME / 2 / seconds)
+        longest = ended if ended < sent else max(self._group_length, 2 * ended)
+        self._group_length = max(1, min(fits, longest, _LARGEST_GROUP))
+        run = (
+            self._quick_in_a_row + ended
+            if fits > 1 and ended == sent
+            else self._quick_in_a_row // 2
+        )
+        self._quick_in_a_row, self._quick_at = min(run, 1000), monotonic()

@@ -11,26 +11,31 @@ import sqlalchemy as sa
 from ..._core.text import printable
 from ..._os import native
 from ..._os.log import log
-from .._config import DEFAULT_QUEUE
-from .._db import jobs, statements
+from .._config import DEFAULT_QUEUE, Options
+from .._db import jobs, statements, sweep
 from .._db.backlog import Backlog
 from .._db.channels import Channel
 from .._db.leases import Lease, LeaseLost
-from .._db.schema import Stage, write_numbers
-from .._endings import CUT_OFF, Ending, TryError, Verdict
+from .._endings import CUT_OFF, NULL, Ending, TryError, Verdict
 from .._store.database import Database
 from .._store.wakeup import Listener
-from .feeder import Item, goes_in_groups
+from .feeder import Item
 from .rate import RateLimiter
 from .runner import Runner, Stopped
 from .workers import Starter
 
 # While jobs keep coming, each query of a scan buys this much time until the next scan.
 _TIME_FOR_A_QUERY = 0.002
+# So does each job that was taken, if none is known to wait. Then a flood shares its commits.
+_TIME_FOR_A_JOB, _LONGEST_GATHERING = 0.002, 0.02
 # A job that was submitted on another host may come with no message.
 _OLDEST_SCAN = 0.1
 # A ready job whose row was locked is left alone for this long.
 _SKIPPED_FOR = 1.0
+# The sweep locks rows only for a moment, so jobs keep their order and wait for it, within a limit.
+_AFTER_THE_SWEEP, _LONGEST_WAIT_FOR_SWEEP = 0.005, 0.5
+# A result of up to this length is saved in the lease with the next mark, and in its row later.
+_LONGEST_RESULT_IN_LEASE = 200
 # Reserve little of a rate ahead: another job may take the free worker first.
 _RESERVED_AHEAD = 0.02
 # Of parameters, in one transaction. It keeps a group within the size of a call.
@@ -39,6 +44,11 @@ _MOST_BYTES = 2**24
 
 def label_of(queue: str) -> str:
     return "The job runner" if queue == DEFAULT_QUEUE else f"The job runner of {queue!r}"
+
+
+def _travel_together(one: Options, other: Options) -> bool:
+    alike = one.idempotent == other.idempotent and one.item_timeout == other.item_timeout
+    return alike and one.rate is None
 
 
 class JobRunner(Runner):
@@ -61,10 +71,14 @@ class JobRunner(Runner):
         self._held: dict[int, Item] = {}
         self._ended: dict[int, Ending | None] = {}
         self._verdicts: dict[int, Verdict] = {}
+        # The held jobs as the lease is to show them, and whether that leaves out an ending.
+        self._record, self._needs_exchange = jobs.Record({}, {}), False
         self._skipped: dict[int, float] = {}
         self._has_news, self._has_looked, self._is_taking = True, False, False
         self._scanned_at = self._scan_after = self._renewed_at = self._steered_at = 0.0
-        self._rate_delay = self._give_up_at = math.inf
+        # How many jobs it has taken since the last scan.
+        self._taken, self._gather_until = 0, 0.0
+        self._rate_delay = self._give_up_at = self._met_sweep_at = math.inf
 
     def serve(self, holder: str, on_ready: Callable[[], None], parent: int) -> None:
         """Run jobs until told to stop. `on_tick` is called soon if `parent` is readable."""
@@ -99,7 +113,7 @@ class JobRunner(Runner):
                 self._sum_up_failures()
             # Their workers have gone by now.
             for job in [job for job in self._held.values() if job.number not in self._ended]:
-                self.record(job, None if job.options.idempotent else CUT_OFF)
+                self.record(job, None if job.options.idempotent or job.is_reserved else CUT_OFF)
             self.commit([])
             self._close_lease()
         except Stopped:
@@ -115,9 +129,7 @@ class JobRunner(Runner):
             return None
         options = self.config.options_of(row.name)
         assert options is not None
-        if beside is not None and not (
-            goes_in_groups(options) and options.item_timeout == beside.options.item_timeout
-        ):
+        if beside is not None and not _travel_together(options, beside.options):
             return None
         self._backlog.pop()
         if options.rate:
@@ -135,11 +147,16 @@ class JobRunner(Runner):
         if not (self._has_news or self._held):
             # A notification stays unread until the next query.
             self._has_news = any(native.wait_readable(fd, 0) for fd in listener.descriptors())
-        if self._has_news and now >= self._scan_after:
+        if self._has_news and now >= self._next_scan():
             self._skipped = {job: at for job, at in self._skipped.items() if at > now}
             queries = self._backlog.scan({*self._skipped})
             self._has_news, self._scanned_at = False, now
             self._scan_after = now + queries * _TIME_FOR_A_QUERY
+            self._gather_until = now + min(self._taken * _TIME_FOR_A_JOB, _LONGEST_GATHERING)
+            self._taken = 0
+
+    def _next_scan(self) -> float:
+        return max(self._scan_after, 0.0 if self._backlog.peek() else self._gather_until)
 
     def _may_start(self, name: str) -> bool:
         delay = self._limiters[name].delay() if name in self._limiters else 0.0
@@ -154,6 +171,17 @@ class JobRunner(Runner):
                 subject = f"Job {printable(item.message[0])} {item.number}"
                 self.log_failure(item.message[0], subject, ending, verdict)
         self._ended[item.number] = ending
+        if ending is None:
+            self._record.letters[item.number] = jobs.UNSTARTED
+            # It keeps its place, so no other is taken until it is back in the backlog.
+            self._scan_next_turn()
+            self._has_looked = True
+        elif isinstance(ending, str) and len(ending) <= _LONGEST_RESULT_IN_LEASE:
+            self._record.letters[item.number] = jobs.SUCCEEDED
+            if ending != NULL:
+                self._record.results[item.number] = ending
+        else:
+            self._needs_exchange = True
 
     def commit(self, taken: list[Item]) -> list[Item]:
         self._has_looked, now = False, monotonic()
@@ -164,8 +192,8 @@ class JobRunner(Runner):
                 self._close_lease()
             return []
         self._is_taking = True
-        started, saved = self._lease.write(lambda c: self._exchange(c, taken, steers))
-        self._is_taking = False
+        started, saved, self._record = self._lease.write(lambda c: self._exchange(c, taken, steers))
+        self._is_taking = self._needs_exchange = False
         if steers or not self._held:
             self._steered_at = now
         if started or saved or steers:
@@ -174,17 +202,39 @@ class JobRunner(Runner):
             del self._held[number], self._ended[number]
             self._verdicts.pop(number, None)
         self._held.update((job.number, job) for job in started)
+        self._taken += len(started)
         if len(started) < len(taken):
-            # Another host has taken it, and probably more that the last scan found.
-            missed = {job.number for job in taken}.difference(job.number for job in started)
-            self._skipped.update(dict.fromkeys(missed, now + _SKIPPED_FOR))
-            self._has_news, self._scan_after = True, 0.0
+            self._look_again([job.number for job in taken if job.number not in self._held])
         return started
+
+    def mark(self, items: list[Item]) -> bool:
+        if self.is_draining or self._needs_exchange:
+            return False
+        for job in items:
+            self._record.letters[job.number] = jobs.STARTED
+        return self._lease.renew_alone(self._record.marks())
+
+    def _scan_next_turn(self) -> None:
+        self._backlog.forget()
+        self._has_news, self._scan_after, self._gather_until = True, 0.0, 0.0
+
+    def _look_again(self, missed: list[int]) -> None:
+        """These are locked, or another host has taken them, and probably more of the last scan."""
+        self._scan_next_turn()
+        now = monotonic()
+        if not self.repeat(sweep.is_under_way):
+            self._met_sweep_at = math.inf
+        elif now - (met_at := min(self._met_sweep_at, now)) < _LONGEST_WAIT_FOR_SWEEP:
+            self._met_sweep_at, self._scan_after = met_at, now + _AFTER_THE_SWEEP
+            return
+        found = self.repeat(lambda connection: jobs.lock(connection, missed))
+        skipped = (job for job in missed if job not in found or not jobs.is_ready(found[job]))
+        self._skipped.update(dict.fromkeys(skipped, now + _SKIPPED_FOR))
 
     def _exchange(
         self, connection: sa.Connection, taken: list[Item], steers: bool
-    ) -> tuple[list[Item], list[int]]:
-        """Returns the jobs that it has marked as started, and those whose endings it has saved.
+    ) -> tuple[list[Item], list[int], jobs.Record]:
+        """Returns the jobs that it has taken, those whose endings it has saved, and the new record.
 
         A row that somebody has locked is left for a later turn, and holds up no other.
         """
@@ -193,7 +243,7 @@ class JobRunner(Runner):
         started, room = [], _MOST_BYTES
         for job in taken:
             row = found.get(job.number)
-            if row and row.stage == Stage.READY and row.status == "pending" and not row.held:
+            if row and jobs.is_ready(row):
                 if (room := room - len(row.params)) < 0:
                     break
                 job.tries, job.crashes = row.failed_tries, row.crashes
@@ -211,15 +261,20 @@ class JobRunner(Runner):
         if steers and len(saved) < len(self._ended):
             saved += jobs.deleted(connection, [each for each in self._ended if each not in found])
         if not (started or saved or steers):
-            return [], []
-        gone = set(saved)
-        held = [job for job in self._held.values() if job.number not in gone] + started
-        unsafe = write_numbers(job.number for job in held if not job.options.idempotent)
-        safe = write_numbers(job.number for job in held if job.options.idempotent)
-        self._lease.renew(connection, {"started_items": unsafe, "returned_items": safe})
+            return [], [], self._record
+        record = jobs.Record({**self._record.letters}, {**self._record.results})
+        for number in saved:
+            del record.letters[number]
+            record.results.pop(number, None)
+        # One that is still reserved may be the job that has been paused or cancelled.
+        columns = {} if jobs.UNSTARTED in record.letters.values() else {"is_stale": 0}
+        for job in started:
+            letter = jobs.REPEATABLE if job.options.idempotent else jobs.STARTED
+            record.letters[job.number] = jobs.UNSTARTED if job.is_reserved else letter
+        self._lease.renew(connection, columns | record.columns())
         self._save(connection, [found[each] for each in mine if each in found])
         jobs.take(connection, [job.number for job in started], self._lease.holder)
-        return started, saved
+        return started, saved, record
 
     def _save(self, connection: sa.Connection, found: list[Any]) -> None:
         succeeded, failed, unstarted = [], [], []
@@ -256,7 +311,7 @@ class JobRunner(Runner):
             waits.append(self._rate_delay)
             if self._listener is not None:
                 by_poll = self._scanned_at + self._listener.longest_wait()
-                waits.append(max(self._scan_after, 0 if self._has_news else by_poll) - now)
+                waits.append(max(self._next_scan(), 0 if self._has_news else by_poll) - now)
         return min(*waits, 1.0)
 
     def descriptors(self) -> list[int]:

@@ -1,5 +1,6 @@
 """A task's items under one lease: which starts next, what follows from each, and saving that."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -65,8 +66,9 @@ class TaskItems:
         self._range_length = options.concurrency * options.threads
         self._range_taken_at = self._retry_at = self._held_until = 0.0
         self._has_more = True
-        # Items that start before the rest of the range: those given back, and retries that are due.
-        self._first: dict[int, Item] = {}
+        # A heap of the items that start before the rest of the range: those given back, and
+        # retries that are due.
+        self._first: list[tuple[int, Item]] = []
         self._started: dict[int, Item] = {}
         self._outcomes = Outcomes()
         self._is_unsaved = False
@@ -100,7 +102,9 @@ class TaskItems:
             if self._limiter.delay():
                 return None
             self._limiter.use()
-        if self._first.pop(item.number, None) is None:
+        if self._first:
+            heapq.heappop(self._first)
+        else:
             self._next = self._range.popleft().number + 1
         self._started[item.number] = item
         self._is_unsaved = True
@@ -111,17 +115,25 @@ class TaskItems:
         may_wait = self._options.idempotent and age < _IDEMPOTENT_SAVE_INTERVAL
         # This is also where a process that was frozen finds that it has lost its lease.
         if (self._is_unsaved and not may_wait) or age >= runner.renewal_interval:
-            began = monotonic()
-            if not self._outcomes and self._lease.renew_alone(self._columns()):
-                self._is_unsaved, self._saved_at = False, began
-            else:
-                self.report(lambda *_: None)
+            self._save()
         runner.tick()
         if self._may_start():
             return taken
         for item in taken:
             self.record(item, None)
         return []
+
+    def mark(self, items: list[Item]) -> bool:
+        if self._may_start():
+            self._save()
+        return self._may_start()
+
+    def _save(self) -> None:
+        began = monotonic()
+        if not self._outcomes and self._lease.renew_alone(self._columns()):
+            self._is_unsaved, self._saved_at = False, began
+        else:
+            self.report(lambda *_: None)
 
     def record(self, item: Item, ending: Ending | None) -> None:
         del self._started[item.number]
@@ -130,14 +142,14 @@ class TaskItems:
             error, verdict = ending.judge(self._options, item.tries or 0, item.crashes)
             if not verdict.is_failure:
                 item.crashes += error.crashed
-                self._first[item.number] = item
+                heapq.heappush(self._first, (item.number, item))
                 return self.slow_down(error)
             self._record_failure(item, error, verdict.delay)
             # Its place and not its value, which may be personal. `tasks show` has that.
             subject = f"{self._runner.label}: item number {item.number + 1} of {self.total}"
             self._runner.log_failure(self.task.name, subject, error, verdict)
         elif ending is None:
-            self._first[item.number] = item
+            heapq.heappush(self._first, (item.number, item))
             return None
         else:
             self._success, self.failed_tries = self._success + 1, 0
@@ -157,7 +169,7 @@ class TaskItems:
         def hold_back(connection: sa.Connection, task: Any) -> None:
             if values := wait.values(task):
                 rows.update(connection, task.id, **values)
-                states.mark_leases_stale(connection, [task.id])
+                states.mark_leases_stale(connection, [task])
 
         self.report(hold_back)
         if error.is_from_start:
@@ -218,8 +230,10 @@ class TaskItems:
             self._held_until = monotonic() + (task.wake_at - task.now) / 1000
 
     def _columns(self) -> dict[str, Any]:
-        returned = [number for number, item in self._first.items() if item.tries is None]
-        started, is_safe = list(self._started), self._options.idempotent
+        started, is_safe = list[int](), self._options.idempotent
+        returned = [number for number, item in self._first if item.tries is None]
+        for number, item in self._started.items():
+            (returned if is_safe or item.is_reserved else started).append(number)
         return {
             "success": self._success,
             "fail": self._fail,
@@ -227,8 +241,8 @@ class TaskItems:
             "failed_tries": self.failed_tries,
             "next_item": self._next,
             "end_item": self._end,
-            "started_items": write_numbers([] if is_safe else started),
-            "returned_items": write_numbers(returned + started if is_safe else returned),
+            "started_items": write_numbers(started),
+            "returned_items": write_numbers(returned),
         }
 
     def _record_failure(self, item: Item, error: TryError, delay: float | None) -> None:
@@ -255,7 +269,7 @@ class TaskItems:
             if monotonic() >= self._retry_at:
                 self._take_retries()
         if self._first:
-            return next(iter(self._first.values()))
+            return self._first[0][1]
         return self._range[0] if self._range else None
 
     def _next_start(self) -> Wait:
@@ -308,5 +322,6 @@ class TaskItems:
         due, wait = self.report(
             lambda c, task: items.take_retries(c, task.id, self._lease.id, _RETRIES_AT_ONCE)
         )
-        self._first.update((n, Item(n, self._options, text, tries)) for n, text, tries in due)
+        for number, text, tries in due:
+            heapq.heappush(self._first, (number, Item(number, self._options, text, tries)))
         self._retry_at = monotonic() + wait

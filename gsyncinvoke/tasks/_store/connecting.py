@@ -3,6 +3,7 @@
 import _socket
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -128,6 +129,49 @@ def _configure_sqlite(connection: Any, _: object) -> None:
         # On macOS a plain fsync leaves the data in the drive's cache. Other systems ignore this.
         connection.execute("PRAGMA fullfsync = ON")
         on_error.pop_all()
+
+
+class WriteAheadLog:
+    """Syncs an SQLite connection's commits, as the first step after each.
+
+    SQLite itself would keep its only write lock while it waits for the disk, which is most of a
+    commit. A sync covers every earlier commit too, whichever process has made it.
+    """
+
+    def __init__(self, connection: Any, path: str) -> None:
+        self._connection = connection
+        # SQLite locks the database and its index, but not this file. So closing it is harmless.
+        self._file = io.FileIO(path)
+        # A new connection syncs once, since it may replace one whose sync has failed.
+        self._changes = -1
+
+    @classmethod
+    def take_over(cls, connection: Any) -> "WriteAheadLog | None":
+        """None if SQLite goes on syncing by itself. The connection must have read something."""
+        ((mode,),) = connection.execute("PRAGMA journal_mode")
+        if mode != "wal" or sys.platform != "linux":
+            return None
+        try:
+            log = cls(
+                connection, connection.execute("PRAGMA database_list").fetchall()[0][2] + "-wal"
+            )
+        except OSError:
+            return None
+        # It still syncs around each checkpoint.
+        connection.execute("PRAGMA synchronous = NORMAL")
+        return log
+
+    def sync(self, *, even_if_unchanged: bool) -> None:
+        """A transaction that changes nothing may rely on another's, as a submit with a key does."""
+        if (changes := self._connection.total_changes) != self._changes or even_if_unchanged:
+            try:
+                os.fdatasync(self._file)
+            except OSError as error:
+                raise self._connection.OperationalError(f"disk I/O error: {error}") from error
+            self._changes = changes
+
+    def close(self) -> None:
+        self._file.close()
 
 
 # libpq has no timeout for a server that has gone silent. So a thread, the watchdog, shuts the

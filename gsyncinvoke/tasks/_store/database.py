@@ -18,7 +18,7 @@ from .._db.channels import WOKEN
 from .._db.errors import SQLITE_LOCKED, describe, is_denied, is_lock_error, refuse_if_unencodable
 from .._db.statements import SQLITE
 from . import wakeup
-from .connecting import LIBPQ_DRIVERS, make_engine, unwatch, watch
+from .connecting import LIBPQ_DRIVERS, WriteAheadLog, make_engine, unwatch, watch
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
@@ -63,8 +63,11 @@ class _Session:
         self.begin: tuple[str, ...] = ()
         self.commit: tuple[str, ...] = ("COMMIT",)
         self.used_at = 0.0
+        self.log: WriteAheadLog | None = None
 
     def close(self) -> None:
+        if self.log is not None:
+            self.log.close()
         self.connection.invalidate()
         self.connection.close()
 
@@ -103,6 +106,7 @@ class Database:
         self._pings = not (retries or self.is_sqlite)
         # A server ends a transaction whose client is silent for this long.
         self._longest_idle = min(int(config.lease) + 1, 3600)
+        self._sender = wakeup.Sender(self.url)
         self._idle: list[_Session] = []
         self._files: list[int] = []
         self._follow_at, self._follow_interval = 0.0, _FOLLOW_INTERVAL * retries
@@ -114,7 +118,14 @@ class Database:
         weakref.finalize(self, _close_all, self._idle)
         _databases.add(self)
 
-    def run(self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False) -> T:
+    def run(
+        self,
+        work: Work[T],
+        lock_wait: float = LOCK_WAIT,
+        *,
+        transaction: bool = False,
+        least_pause: float = _SHORTEST_PAUSE,
+    ) -> T:
         """`work` is run again if it meets a lock. On first use, the tables are set up before."""
         if self._files and monotonic() >= self._follow_at:
             self._follow_files()
@@ -122,25 +133,22 @@ class Database:
             if self.run_unchecked(migration.stored_version, lock_wait) != schema.VERSION:
                 self._migrate(lock_wait)
             self.is_current = True
-        return self.run_unchecked(work, lock_wait, transaction=transaction)
+        return self.run_unchecked(work, lock_wait, transaction=transaction, least_pause=least_pause)
 
     def write(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
         return self.run(work, lock_wait, transaction=True)
 
     def write_step(self, work: Work[T], lock_wait: float = LOCK_WAIT) -> T:
         """As `write`, for one of many transactions in a row."""
-        give_up = monotonic() + lock_wait
-        while self.is_sqlite and self.is_current and monotonic() < give_up:
-            try:
-                return self.write(work, 0)
-            except sa.exc.DBAPIError as error:
-                if not is_lock_error(error):
-                    raise
-            native.sleep(_PAUSE_OF_A_STEP)
-        return self.write(work, lock_wait)
+        return self.run(work, lock_wait, transaction=True, least_pause=_PAUSE_OF_A_STEP)
 
     def run_unchecked(
-        self, work: Work[T], lock_wait: float = LOCK_WAIT, *, transaction: bool = False
+        self,
+        work: Work[T],
+        lock_wait: float = LOCK_WAIT,
+        *,
+        transaction: bool = False,
+        least_pause: float = _SHORTEST_PAUSE,
     ) -> T:
         """As `run`, whichever tables there are."""
         began = monotonic()
@@ -152,7 +160,7 @@ class Database:
                 waited = monotonic() - began
                 if not is_lock_error(error) or waited > lock_wait:
                     raise
-            native.sleep(min(max(waited / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            native.sleep(max(min(waited / 4, _LONGEST_PAUSE), least_pause))
 
     def slow(self) -> "contextlib.AbstractContextManager[Database]":
         return contextlib.closing(Database(self.config, slow=True))
@@ -204,6 +212,8 @@ class Database:
             if transaction:
                 for statement in session.commit:
                     session.say(statement)
+            if session.log is not None:
+                session.log.sync(even_if_unchanged=transaction)
         except BaseException as error:
             unwatch(session.raw)
             session.info.pop(WOKEN, None)
@@ -224,7 +234,7 @@ class Database:
         if len(self._idle) > 1:
             self._close_spare(session.used_at)
         for channel in woken:
-            wakeup.send(channel, self.url)
+            self._sender.send(channel)
         return result
 
     def _close_spare(self, now: float) -> None:
@@ -261,6 +271,7 @@ class Database:
             # A new file has its log only after the first read.
             session.raw.execute("PRAGMA user_version").close()
             self._files = self._files or self._identify_files()
+            session.log = WriteAheadLog.take_over(session.raw)
             session.begin = ("BEGIN IMMEDIATE",)
             return
         begin: tuple[str, ...] = ("BEGIN",)

@@ -106,11 +106,12 @@ class Store:
         return count
 
     def prune(self, seconds: float) -> int:
-        while self.database.write(lambda c: sweep.sweep(c, wait=True)):
+        while self.database.write_step(lambda c: sweep.sweep(c, wait=True)):
             self._let_others_write()
         now = self.database.run(lambda c: c.execute(sa.select(Now())).scalar_one())
         ended_by, count = dict.fromkeys(map(str, FINISHED), now - int(seconds * 1000)), 0
-        while (deleted := self.database.write(lambda c: sweep.prune(c, ended_by))) is not None:
+        step = partial(sweep.prune, ended_by=ended_by)
+        while (deleted := self.database.write_step(step)) is not None:
             count += deleted
             self._let_others_write()
         return count

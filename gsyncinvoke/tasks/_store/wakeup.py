@@ -20,6 +20,7 @@ from .._db.channels import BURST, Channel
 # Linux has socket names that need no file, and that end with their process.
 _HAS_NAMES = sys.platform == "linux"
 _LISTENERS = 8
+# After the second, work may appear for a moment with no further message.
 _COMMITTED, _COMMITTING = b"!", b"?"
 _POLL_INTERVAL = 1.0
 _POLL_INTERVAL_UNANNOUNCED = 0.2
@@ -39,6 +40,21 @@ def send(channel: Channel, url: sa.URL, message: bytes = _COMMITTED) -> None:
                 sender.sendto(message, address)
             except OSError:
                 continue
+
+
+class Sender:
+    """For commits that have happened. Most of a burst's need no message of their own."""
+
+    def __init__(self, url: sa.URL) -> None:
+        self._url = url
+        # When each channel had its last message, and whether that announced a burst.
+        self._last: dict[Channel, tuple[float, bool]] = {}
+
+    def send(self, channel: Channel) -> None:
+        now, (sent_at, is_announced) = monotonic(), self._last.get(channel, (-BURST, False))
+        if not ((is_burst := now - sent_at < BURST) and is_announced):
+            self._last[channel] = now, is_burst
+            send(channel, self._url, _COMMITTING if is_burst else _COMMITTED)
 
 
 def wake_on_commit(channel: Channel, connection: sa.Connection, url: sa.URL) -> None:

@@ -1,30 +1,50 @@
 """What a worker and its runner show each other in the middle of a call, and `current_job`."""
 
+import contextlib
 import functools
 import mmap
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Protocol
 
 from ..._core.errors import ConfigError
+from ..._os import native
 from ..._worker import leftovers
 
-_POSITION, _LENGTH, _REPORTER, _DONE, _TOTAL, _CANCELLED = range(6)
-_CELLS = 6 * 8
+# Of a group: the item that the worker is at, how many may start, and how many may have started.
+_POSITION, _MARKED, _STARTED, _LENGTH, _REPORTER, _DONE, _TOTAL, _CANCELLED = range(8)
+_CELLS = 8 * 8
 _SIZE = 2**16
+_NO_MORE = -1
 
 
 class Board:
-    """One slot's part of a file that both map."""
+    """One slot's part of a file that both map. A byte on a pipe tells the other side to look."""
 
-    def __init__(self, memory: memoryview) -> None:
+    def __init__(self, memory: memoryview, to_runner: int, to_worker: int) -> None:
         self._cells = memory[:_CELLS].cast("q")
         self._results = memory[_CELLS:_SIZE]
+        #: All of a pool's boards share this pipe.
+        self.to_runner = to_runner
+        self._to_worker = to_worker
 
     # For the worker.
 
-    def begin(self, position: int) -> None:
-        self._cells[_POSITION] = position
+    def begin(self, position: int, until: float) -> bool:
+        """Whether that item of the group may start. Its mark is awaited until that time."""
+        cells = self._cells
+        cells[_POSITION] = position
+        if position >= cells[_MARKED]:
+            _wake(self.to_runner)
+            while position == cells[_MARKED] and await_byte(self._to_worker, until - monotonic()):
+                pass
+            if position >= cells[_MARKED]:
+                return False
+        # Before the clock is read. So after `until`, no item past the one shown can start.
+        cells[_STARTED] = position + 1
+        return not position or monotonic() <= until
 
     def add_result(self, result: str) -> bool:
         """Returns False if there is no room."""
@@ -42,8 +62,22 @@ class Board:
 
     # For the runner.
 
-    def clear(self) -> None:
-        self._cells[_POSITION] = self._cells[_LENGTH] = self._cells[_REPORTER] = 0
+    def clear(self, marked: int) -> None:
+        """For a new group, of which so many items may start."""
+        cells = self._cells
+        cells[_POSITION] = cells[_LENGTH] = cells[_REPORTER] = 0
+        cells[_MARKED], cells[_STARTED] = marked, min(marked, 1)
+
+    def awaits_mark(self) -> bool:
+        return self._cells[_POSITION] == self._cells[_MARKED]
+
+    def answer(self, is_marked: bool) -> None:
+        """Let the worker start its next item, or else no further one of this group."""
+        self._cells[_MARKED] = self._cells[_MARKED] + 1 if is_marked else _NO_MORE
+        _wake(self._to_worker)
+
+    def started(self) -> int:
+        return self._cells[_STARTED]
 
     def results(self) -> list[str]:
         """Of a group's items before the one that the worker is at."""
@@ -59,20 +93,41 @@ class Board:
         self._cells[_CANCELLED] = job_id
 
 
+def _wake(pipe: int) -> None:
+    with contextlib.suppress(BlockingIOError):
+        os.write(pipe, b"!")
+
+
+def await_byte(pipe: int, seconds: float) -> bool:
+    """Returns whether any came. It empties the pipe, of which this process is the only reader."""
+    return native.wait_readable(pipe, seconds) and bool(os.read(pipe, 4096))
+
+
 def create_boards(path: str, count: int) -> list[Board]:
+    """For a runner, which keeps them open until its process ends."""
     with open(path, "wb") as file:
         # Real zeros: a store into a sparse file on a full disk would be a SIGBUS.
         file.write(bytes(count * _SIZE))
-    return open_boards(path)
+    for name in ("runner", *range(count)):
+        os.mkfifo(f"{path}.{name}")
+    return _open(path, range(count))
 
 
 @functools.lru_cache(maxsize=1)
-def open_boards(path: str) -> list[Board]:
-    # The mapping keeps a descriptor, which must not make a worker unclean after a timeout.
-    leftovers.own_paths.append(path)
+def open_board(path: str, slot: int) -> Board:
+    # Its descriptors must not make a worker unclean after a timeout.
+    leftovers.own_paths.extend((path, f"{path}.runner", f"{path}.{slot}"))
+    return _open(path, [slot])[0]
+
+
+def _open(path: str, slots: Iterable[int]) -> list[Board]:
+    def pipe(name: object) -> int:
+        return os.open(f"{path}.{name}", os.O_RDWR | os.O_NONBLOCK)
+
     with open(path, "r+b") as file:
         memory = memoryview(mmap.mmap(file.fileno(), 0))
-    return [Board(memory[at:]) for at in range(0, os.path.getsize(path), _SIZE)]
+    to_runner = pipe("runner")
+    return [Board(memory[slot * _SIZE :], to_runner, pipe(slot)) for slot in slots]
 
 
 class JobLink(Protocol):

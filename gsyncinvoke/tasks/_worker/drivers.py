@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable, Iterator
-from time import monotonic
 from typing import Any, TypeVar
 
 from ..._core import integration
@@ -52,11 +51,9 @@ class ItemDriver(Driver):
 
         The board shows how far it has come, even if this process hangs or dies.
         """
-        link, ended = board.open_boards(path)[slot], []
+        link, ended = board.open_board(path, slot), []
         for position, (number, message) in enumerate(new):
-            # Before the clock is read. So after `until`, no item past the one shown can start.
-            link.begin(position)
-            if position and monotonic() > until:
+            if not link.begin(position, until):
                 break
             ended.append((number, ending := self.do(number, message, link)))
             if not (isinstance(ending, str) and link.add_result(ending)) or link.progress():
