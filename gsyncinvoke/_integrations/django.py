@@ -17,7 +17,7 @@ from . import application, django_project, django_tests
 from .cancelling import Watcher, is_past_deadline
 
 
-class _Caller(NamedTuple):
+class _CallerSettings(NamedTuple):
     """What workers compare with their own, for a caller that gunicorn has not set up."""
 
     settings_module: str | None  # only under `gsyncinvoke run`
@@ -26,7 +26,7 @@ class _Caller(NamedTuple):
 
 
 # The language and the time zone.
-Carried = tuple[str | None, tzinfo, _Caller | None]
+Carried = tuple[str | None, tzinfo, _CallerSettings | None]
 
 _watcher = Watcher()
 
@@ -77,12 +77,12 @@ class DjangoIntegration(LibraryIntegration):
 create = DjangoIntegration
 
 
-def _describe_caller() -> _Caller | None:
+def _describe_caller() -> _CallerSettings | None:
     names = django_tests.database_names()
     if names is None and application.is_web_worker():
         return None
     module = settings.SETTINGS_MODULE if application.is_under_run() else None
-    return _Caller(module, _locate_database(), names)
+    return _CallerSettings(module, _locate_database(), names)
 
 
 def _locate_database() -> list[str] | None:
@@ -91,7 +91,7 @@ def _locate_database() -> list[str] | None:
     return place if any(place) else None
 
 
-def _check_caller(caller: _Caller) -> None:
+def _check_caller(caller: _CallerSettings) -> None:
     if caller.test_databases is not None:
         django_tests.check_worker(caller.test_databases)
     elif caller.settings_module not in (None, module := settings.SETTINGS_MODULE):

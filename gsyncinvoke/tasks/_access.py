@@ -110,7 +110,7 @@ class Access:
             return self._stores
 
 
-class _Request(Generic[T]):
+class _DatabaseCall(Generic[T]):
     """Work for a thread, and its outcome. The caller may be a greenlet or a thread."""
 
     def __init__(self, purpose: Purpose, work: "Callable[[Store], T]", hub: Any) -> None:
@@ -154,14 +154,14 @@ class _Stores:
         self._all = {self.shared}
         self._lock = native.allocate_lock()
         self._room = dict(_MOST_THREADS)
-        self._waiting: defaultdict[Purpose, deque[_Request[Any]]] = defaultdict(deque)
-        self._idle: list[SimpleQueue[_Request[Any]]] = []
+        self._waiting: defaultdict[Purpose, deque[_DatabaseCall[Any]]] = defaultdict(deque)
+        self._idle: list[SimpleQueue[_DatabaseCall[Any]]] = []
 
     def run(self, purpose: Purpose, work: "Callable[[Store], T]") -> T:
         hub, monkey = native.current_hub(), sys.modules.get("gevent.monkey")
         if hub is None and not (monkey and monkey.is_anything_patched()):
             return work(self.shared)
-        request = _Request(purpose, work, hub)
+        request = _DatabaseCall(purpose, work, hub)
         self._start(request)
         try:
             request.wait(_LONGEST_WAIT_FOR_THREAD)
@@ -191,26 +191,26 @@ class _Stores:
 
         return Store(Database(self.config))
 
-    def _start(self, request: _Request[Any]) -> None:
+    def _start(self, request: _DatabaseCall[Any]) -> None:
         with self._lock:
             if not self._room[request.purpose]:
                 self._waiting[request.purpose].append(request)
                 return
             if not self._idle:
-                inbox: SimpleQueue[_Request[Any]] = SimpleQueue()
+                inbox: SimpleQueue[_DatabaseCall[Any]] = SimpleQueue()
                 native.start_new_thread(self._serve, (inbox,))
                 self._idle.append(inbox)
             self._room[request.purpose] -= 1
             self._idle.pop().put(request)
 
-    def _withdraw(self, request: _Request[Any]) -> bool:
+    def _withdraw(self, request: _DatabaseCall[Any]) -> bool:
         """False if a thread has taken it."""
         with self._lock, contextlib.suppress(ValueError):
             self._waiting[request.purpose].remove(request)
             return True
         return False
 
-    def _serve(self, inbox: "SimpleQueue[_Request[Any]]") -> None:
+    def _serve(self, inbox: "SimpleQueue[_DatabaseCall[Any]]") -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         store = None
         while request := self._next(inbox):
@@ -236,7 +236,7 @@ class _Stores:
         if (hub := native.current_hub()) is not None:
             hub.destroy(destroy_loop=True)
 
-    def _next(self, inbox: "SimpleQueue[_Request[Any]]") -> _Request[Any] | None:
+    def _next(self, inbox: "SimpleQueue[_DatabaseCall[Any]]") -> _DatabaseCall[Any] | None:
         idle_since = monotonic()
         while True:
             with contextlib.suppress(Empty):

@@ -19,7 +19,7 @@ from ._job import Job
 from ._task import Task
 from ._values import check_name, to_json
 
-Work = type[Task] | Job[..., Any]
+Registered = type[Task] | Job[..., Any]
 
 _ATTRIBUTES = ("concurrency", "item_timeout", "idempotent")
 # What other queues call the same options.
@@ -45,7 +45,7 @@ class Registry:
     def __init__(self, config: QueueConfig, integrations: Iterable[integration.Entry]) -> None:
         self.config = config
         self.integrations = load_integrations(integrations)
-        self.work: dict[str, Work] = {}
+        self.work: dict[str, Registered] = {}
         self.retry_on: dict[str, tuple[type[BaseException], ...]] = {}
         # For each name, the module that was running when it was registered, and that run's code.
         self._origins: dict[str, tuple[str, CodeType]] = {}
@@ -128,7 +128,7 @@ class Registry:
         row.update(params=text, is_job=int(options.is_job), on_end=options.on_end)
         return row
 
-    def _add(self, name: str, work: Work, given: dict[str, Any]) -> None:
+    def _add(self, name: str, work: Registered, given: dict[str, Any]) -> None:
         check_name("name", name)
         options, retry_on = make_options(name, given)
         origin = _running_module()
@@ -195,7 +195,7 @@ def _running_module() -> tuple[str, CodeType]:
 
 
 def _is_again(
-    old: Work, was_in: tuple[str, CodeType], new: Work, is_in: tuple[str, CodeType]
+    old: Registered, was_in: tuple[str, CodeType], new: Registered, is_in: tuple[str, CodeType]
 ) -> bool:
     """Whether `new` may take the place of `old`: it is the same, or its module has run again."""
     if was_in[1] is not is_in[1] and was_in[0] == is_in[0]:
@@ -226,17 +226,17 @@ def _parts(value: object, depth: int = 3) -> object:
     return [_parts(each, depth - 1) for each in parts] or id(value)
 
 
-def _same_path(one: Work, other: Work) -> bool:
+def _same_path(one: Registered, other: Registered) -> bool:
     """A script is imported again under its own name when another module asks for it."""
     modules = {one.__module__, other.__module__} - {"__main__", "__mp_main__"}
     return one.__qualname__ == other.__qualname__ and len(modules) <= 1
 
 
-def _path(work: Work) -> str:
+def _path(work: Registered) -> str:
     return f"{work.__module__}.{work.__qualname__}"
 
 
-def _place(work: Work) -> str:
+def _place(work: Registered) -> str:
     code = getattr(inspect.unwrap(work), "__code__", None)
     return _path(work) + (f" (line {code.co_firstlineno})" if code else "")
 

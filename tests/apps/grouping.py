@@ -43,6 +43,12 @@ def fail(_):
     raise ValueError("bad item")
 
 
+def fork(_):
+    """The child returns from the job too."""
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+
+
 def wait(_):
     tools.wait_at("gate")
 

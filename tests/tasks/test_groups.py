@@ -4,10 +4,11 @@ from collections import Counter
 
 import filling
 import pytest
-from harness import APPS, lines, wait_until
+from harness import lines, wait_until
 from tasking import on_sqlite
 
 COUNT = 400
+RESULTS = [f"{n}\n=" if n % 2 else None for n in range(COUNT)]
 # So that it is not the end of a group's time that keeps a job from starting.
 PATIENT = "from gsyncinvoke.tasks._run import feeder; feeder._GROUP_TIME = 30"
 
@@ -17,15 +18,14 @@ def shop(make_shop, url):
     return make_shop(url, module="grouping", job_workers=1)
 
 
-def start(shop, strike, task=False, code=""):
+def start(shop, strike, task=False, code="", **columns):
     """Returns the item that has struck. Item n is the job n + 1. `code` runs in each process."""
     if task:
         shop.submit("Note", n=COUNT)
     else:
         shop.tasks.stats()
-        filling.add_jobs(shop.url, COUNT, name="note", **filling.READY)
-    site = shop.sandbox.write("site/sitecustomize.py", code).parent
-    shop.dispatcher(env={"STRIKE": strike, "PYTHONPATH": f"{site}:{APPS}"})
+        filling.add_jobs(shop.url, COUNT, name="note", **filling.READY, **columns)
+    shop.dispatcher(env={"STRIKE": strike, "PRELUDE": code})
     return int(wait_until(lambda: lines(shop.sandbox.path / "struck"))[0])
 
 
@@ -44,7 +44,7 @@ def test_a_dead_runner_leaves_only_the_running_job_in_doubt(shop):
     assert order(shop) == list(range(COUNT))
     assert [each.in_doubt for each in shop.tasks.failures(jobs.pop(struck).id)] == [True]
     assert [(each.status, each.tries, each.result) for each in jobs] == [
-        ("done", 1, f"{n}\n=" if n % 2 else None) for n in range(COUNT) if n != struck
+        ("done", 1, RESULTS[n]) for n in range(COUNT) if n != struck
     ]
 
 
@@ -60,6 +60,13 @@ def test_a_dead_runner_leaves_only_the_running_item_in_doubt(shop):
 def test_a_worker_that_dies_between_two_jobs_leaves_none_in_doubt(shop):
     start(shop, "die_before_the_next_starts")
     assert {(each.status, each.tries) for each in ended_jobs(shop)} == {("done", 1)}
+    assert order(shop) == list(range(COUNT))
+
+
+@on_sqlite
+def test_a_child_that_returns_from_a_job_runs_no_other(shop):
+    start(shop, "fork", code=PATIENT)
+    assert [each.result for each in ended_jobs(shop)] == RESULTS
     assert order(shop) == list(range(COUNT))
 
 
@@ -93,10 +100,12 @@ def test_the_jobs_behind_a_slow_one_are_given_back(shop, gate):
     indirect=["database"],
 )
 def test_a_reserved_job_that_is_stopped_never_starts(shop, strike, status):
-    struck = start(shop, strike, code=PATIENT)
+    lock = filling.text("lock ", filling.NUMBER)
+    struck = start(shop, strike, code=PATIENT, lock_name=lock, open_lock=lock)
     stopped = ended_jobs(shop)[struck + 1]
     assert (stopped.status, stopped.tries, stopped.started_at) == (status, 0, None)
     assert order(shop) == [n for n in range(COUNT) if n != struck + 1]
+    shop.wait_for(shop.tasks.submit("note", {"item": 0}, lock=stopped.lock))
 
 
 @on_sqlite
@@ -114,10 +123,10 @@ def test_each_job_starts_only_after_its_mark_is_on_the_disk(shop, sandbox):
 import contextlib, os, sqlite3, tools
 def sync(file, real=os.fdatasync):
     with contextlib.closing(sqlite3.connect(file.name.removesuffix("-wal"))) as database:
-        query = "SELECT returned_items, started_items FROM gsyncinvoke_shares"
+        query = "SELECT started_items FROM gsyncinvoke_shares"
         leases = database.execute(query).fetchall()
     real(file)
-    for ids, letters in leases:
+    for ids, letters, *_ in (text.splitlines() + [""] for (text,) in leases):
         started = [job for job, letter in zip(ids.split(), letters) if letter == "s"]
         tools.note("done", " ".join(["synced", *started]))
 os.fdatasync = sync

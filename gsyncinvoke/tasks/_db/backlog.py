@@ -24,7 +24,7 @@ from .statements import CompiledStatement, number
 _PAGE = 8
 _LONGEST_READ = 1024
 
-Run = Callable[[Callable[[sa.Connection], list[Any]]], list[Any]]
+Read = Callable[[Callable[[sa.Connection], list[Any]]], list[Any]]
 
 
 _NAME = SortKey("name")
@@ -81,7 +81,7 @@ def _place(row: Any) -> tuple[int, int, int]:
 class Backlog:
     """What was ready at the last scan. It reserves nothing, so a row may be gone by its turn."""
 
-    def __init__(self, run: Run, config: QueueConfig, queue: str | None) -> None:
+    def __init__(self, run: Read, config: QueueConfig, queue: str | None) -> None:
         """`queue` is the named queue of the jobs, or None for tasks."""
         self._run = run
         self._config = config

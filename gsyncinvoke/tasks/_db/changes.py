@@ -25,10 +25,8 @@ def pause(connection: sa.Connection, task_id: int) -> bool:
     row = rows.fetch(connection, task_id, lock=True)
     if not states.allows(row, "pause"):
         return False
-    # One that has not started gives its lock up, and the next sweep passes that on.
     gives_up = row.open_lock is not None and row.started_at is None
-    values = {"open_lock": None, "stage": schema.Stage.UNSWEPT.value} if gives_up else {}
-    states.move(connection, [row], "pause", **values)
+    states.move(connection, [row], "pause", **states.GIVING_UP_THE_LOCK if gives_up else {})
     return True
 
 

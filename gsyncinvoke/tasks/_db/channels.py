@@ -15,7 +15,7 @@ BURST = 0.005
 WOKEN = "woken"
 
 
-class Channel:
+class WakeupChannel:
     """Whom a message is for: the dispatchers, or the job runners of one named queue."""
 
     def __init__(self, name: str) -> None:
@@ -24,9 +24,9 @@ class Channel:
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of_queue(queue: str) -> "Channel":
+    def of_queue(queue: str) -> "WakeupChannel":
         suffix = "" if queue == DEFAULT_QUEUE else hashlib.sha256(queue.encode()).hexdigest()[:16]
-        return Channel(f"gsyncinvoke_jobs{suffix}")
+        return WakeupChannel(f"gsyncinvoke_jobs{suffix}")
 
     def is_time_to_notify(self) -> bool:
         """For a submit that commits at once. Commits that notify take turns on one lock, so only
@@ -49,4 +49,4 @@ class Channel:
         woken.add(self)
 
 
-DISPATCHERS = Channel("gsyncinvoke_tasks")
+DISPATCHERS = WakeupChannel("gsyncinvoke_tasks")

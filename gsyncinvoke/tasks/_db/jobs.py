@@ -1,10 +1,9 @@
 """Taking jobs and saving their outcomes, in a transaction under the job runner's lease."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -12,7 +11,7 @@ from ..._core.errors import ConfigError
 from .._endings import CUT_OFF, MAX_CRASHES, NULL, NoResult, TryError, Verdict
 from . import failures, rows, states
 from .channels import DISPATCHERS
-from .schema import MYSQL, Now, Stage, constant, tasks, write_numbers
+from .schema import MYSQL, Now, Stage, constant, read_numbers, tasks, write_numbers
 from .statements import CompiledStatement, numbers
 
 _COLUMNS = [
@@ -23,35 +22,40 @@ _COLUMNS = [
 _SUCCEEDED = {"success": constant(1), "memo": sa.null(), **failures.NO_ERROR}
 
 
-# What a lease knows of a job: it has not started, it would be in doubt, it may have run but can run
-# again, or it has succeeded and its row does not yet say so.
-UNSTARTED, STARTED, REPEATABLE, SUCCEEDED = "usrd"
+# What a lease knows of a job that is not idempotent. A started one would be in doubt. One that has
+# succeeded has a row that does not yet say so.
+UNSTARTED, STARTED, SUCCEEDED = "usd"
 
 
-class Record(NamedTuple):
+class Record:
     """What a lease says of its jobs, for when its holder has gone silent.
 
-    In the row, `returned_items` has their ids. The first line of `started_items` has a letter for
-    each, so a mark changes a few bytes. Each further line has an id and a result that is not null.
+    In the row, `returned_items` has the idempotent jobs, and the first line of `started_items` has
+    the others. The second line has a letter for each of those, so a mark changes only a few bytes.
+    Each further line has an id and a result that is not null.
     """
 
-    letters: dict[int, str]
-    results: dict[int, str]
+    def __init__(self, letters: dict[int, str], results: dict[int, str], idempotent: set[int]):
+        self.letters, self.results, self.idempotent = letters, results, idempotent
+        self._ids = write_numbers(letters)
 
     @classmethod
     def read(cls, lease: Any) -> "Record":
-        letters, *lines = (lease.started_items or "").split("\n")
-        ids = map(int, (lease.returned_items or "").split())
-        results = {int(job): result for job, result in (line.split(" ", 1) for line in lines)}
-        return cls(dict(zip(ids, chain(letters, repeat(STARTED)), strict=False)), results)
+        ids, _, rest = (lease.started_items or "").partition("\n")
+        letters, *lines = rest.split("\n")
+        return cls(
+            dict(zip(map(int, ids.split()), chain(letters, repeat(STARTED)), strict=False)),
+            {int(job): result for job, result in (line.split(" ", 1) for line in lines)},
+            read_numbers(lease.returned_items),
+        )
 
     def columns(self) -> dict[str, Any]:
-        return {"returned_items": write_numbers(self.letters), **self.marks()}
+        return {"returned_items": write_numbers(self.idempotent), **self.marks()}
 
     def marks(self) -> dict[str, Any]:
         """The columns that change while the jobs stay the same."""
         results = (f"{job} {result}" for job, result in self.results.items())
-        return {"started_items": "\n".join(["".join(self.letters.values()), *results])}
+        return {"started_items": "\n".join([self._ids, "".join(self.letters.values()), *results])}
 
 
 def _these(size: int) -> Any:
@@ -136,6 +140,9 @@ def put_back(connection: sa.Connection, found: list[Any]) -> None:
     never = tasks.update().where(tasks.c.attempt == 0).values(started_at=None)
     for part in rows.in_parts([row.id for row in found]):
         connection.execute(never.where(tasks.c.id.in_(part)))
+        if any(row.status == "paused" for row in found):
+            paused = never.where(tasks.c.id.in_(part), tasks.c.status == "paused")
+            connection.execute(paused.values(states.GIVING_UP_THE_LOCK))
 
 
 def fail(connection: sa.Connection, ended: list[tuple[Any, TryError, Verdict]]) -> None:
@@ -158,23 +165,22 @@ def fail(connection: sa.Connection, ended: list[tuple[Any, TryError, Verdict]]) 
     failures.remember(connection, errors)
 
 
-def cut_off(connection: sa.Connection, found: list[Any], record: Record) -> None:
-    """For jobs whose runner stopped while it held them."""
-    having: dict[str, list[Any]] = defaultdict(list)
-    for row in found:
-        having[record.letters[row.id]].append(row)
-    succeed(
-        connection, [(row, record.results.get(row.id, NULL)) for row in having.pop(SUCCEEDED, ())]
-    )
-    put_back(connection, having.pop(UNSTARTED, []))
-    again = [row for row in having[REPEATABLE] if row.crashes + 1 < MAX_CRASHES]
+def cut_off(connection: sa.Connection, found: list[Any], record: Record) -> list[Any]:
+    """For jobs whose runner stopped while it held them. Returns those that were running."""
+
+    def having(letter: str | None) -> list[Any]:
+        return [row for row in found if record.letters.get(row.id) == letter]
+
+    succeed(connection, [(row, record.results.get(row.id, NULL)) for row in having(SUCCEEDED)])
+    put_back(connection, having(UNSTARTED))
+    again = [row for row in having(None) if row.crashes + 1 < MAX_CRASHES]
     states.move(connection, again, "put back", crashes=tasks.c.crashes + 1)
     errors = {
-        row: CUT_OFF._replace(in_doubt=letter != REPEATABLE)
-        for letter, alike in having.items()
-        for row in alike
+        row: CUT_OFF._replace(in_doubt=row.id not in record.idempotent)
+        for row in having(STARTED) + having(None)
     }
     fail(connection, [(row, errors[row], Verdict(None)) for row in errors.keys() - again])
+    return list(errors)
 
 
 def report(connection: sa.Connection, job_id: int, progress: tuple[int, int]) -> None:

@@ -268,7 +268,8 @@ def lock(connection: sa.Connection, seen: Any) -> tuple[Any, list[Any]] | None:
     if not found or found[0].step != seen.step or (seen.task_id and not (held and held[0].held)):
         return None
     if not seen.task_id:
-        ids = sorted(jobs.Record.read(found[0]).letters)
+        record = jobs.Record.read(found[0])
+        ids = sorted([*record.letters, *record.idempotent])
         for part in rows.in_parts(ids):
             query = rows.BRIEF.where(tasks.c.id.in_(part), tasks.c.holder == seen.holder)
             held += (free := locked(query))
@@ -278,7 +279,7 @@ def lock(connection: sa.Connection, seen: Any) -> tuple[Any, list[Any]] | None:
 
 
 def end_silent(connection: sa.Connection, seen: Any, idempotent: bool) -> list[Any] | None:
-    """End a lease of `find_all`, if it can be locked. Returns the tasks or jobs that it held.
+    """End a lease of `find_all`, if it can be locked. Returns the tasks or jobs that it ran.
 
     A lease's row says what may run again. `idempotent` is for the task's, if an earlier release
     wrote it.
@@ -287,11 +288,11 @@ def end_silent(connection: sa.Connection, seen: Any, idempotent: bool) -> list[A
         return None
     lease, held = found
     if not seen.task_id:
-        jobs.cut_off(connection, held, jobs.Record.read(lease))
+        held = jobs.cut_off(connection, held, jobs.Record.read(lease))
         connection.execute(leases.delete().where(leases.c.task_id == 0, leases.c.id == seen.id))
     elif seen.is_job:
-        letter = jobs.REPEATABLE if idempotent else jobs.STARTED
-        jobs.cut_off(connection, held, jobs.Record({seen.task_id: letter}, {}))
+        started = {} if idempotent else {seen.task_id: jobs.STARTED}
+        jobs.cut_off(connection, held, jobs.Record(started, {}, {seen.task_id} - started.keys()))
     else:
         end_for_task(connection, lease, 1, idempotent)
     return held

@@ -12,7 +12,7 @@ from ..._core.errors import ConfigError
 from .._config import DEFAULT_QUEUE
 from .._model import TaskStatus
 from .._values import not_found
-from .channels import DISPATCHERS, Channel
+from .channels import DISPATCHERS, WakeupChannel
 from .schema import MYSQL, Now, Stage, constant, tasks
 from .statements import CompiledStatement, number
 
@@ -86,9 +86,11 @@ def with_key(connection: sa.Connection, key: str) -> int | None:
     return connection.scalars(_WITH_KEY, {"key": key}).first()
 
 
-def channel_for(row: dict[str, Any]) -> Channel:
+def channel_for(row: dict[str, Any]) -> WakeupChannel:
     is_for_runners = row["is_job"] and _is_ready(row)
-    return Channel.of_queue(row.get("queue", DEFAULT_QUEUE)) if is_for_runners else DISPATCHERS
+    return (
+        WakeupChannel.of_queue(row.get("queue", DEFAULT_QUEUE)) if is_for_runners else DISPATCHERS
+    )
 
 
 def _is_ready(row: dict[str, Any]) -> bool:

@@ -10,11 +10,11 @@ import sqlalchemy as sa
 
 from .._model import FINISHED
 from . import rows
-from .channels import DISPATCHERS, Channel
+from .channels import DISPATCHERS, WakeupChannel
 from .schema import Held, Now, Stage, constant, leases
 
 
-class State(enum.Enum):
+class TaskState(enum.Enum):
     """A status as users see it, a stage, and whether a lease holds the task."""
 
     WAITING = "pending", Stage.WAITING, False  # for `wake_at`
@@ -37,11 +37,11 @@ class State(enum.Enum):
         self.status, self.stage, self.is_held = status, stage, is_held
 
 
-WAITING, BLOCKED, READY, RUNNING, PAUSING, RESUMING, CANCELLING, FAILING = list(State)[:8]
-PAUSED, DONE, FAILED, CANCELLED, PRUNING = list(State)[8:]
+WAITING, BLOCKED, READY, RUNNING, PAUSING, RESUMING, CANCELLING, FAILING = list(TaskState)[:8]
+PAUSED, DONE, FAILED, CANCELLED, PRUNING = list(TaskState)[8:]
 
 
-def _to(target: State, *sources: State) -> dict[State, State]:
+def _to(target: TaskState, *sources: TaskState) -> dict[TaskState, TaskState]:
     return dict.fromkeys(sources, target)
 
 
@@ -71,10 +71,13 @@ TRANSITIONS = {
     "finish": _to(DONE, *_UNDECIDED, PAUSED) | _DECIDED,
 }
 
-_BY_COLUMNS = {state.value: state for state in State}
+#: For one that is paused before it has started. The next sweep passes its lock on.
+GIVING_UP_THE_LOCK = {"open_lock": None, "stage": Stage.UNSWEPT.value}
+
+_BY_COLUMNS = {state.value: state for state in TaskState}
 
 
-def state_of(row: Any) -> State:
+def state_of(row: Any) -> TaskState:
     """An earlier release may have changed the status and left the stage."""
     if row.held:
         return _BY_COLUMNS.get((row.status, Stage.NONE, True), FAILING)
@@ -96,7 +99,7 @@ def changes_open_to(status: str) -> set[str]:
     return {verb for verb in verbs for state in sources if state in TRANSITIONS[verb]}
 
 
-def values_for(source: State, change: str) -> dict[str, Any]:
+def values_for(source: TaskState, change: str) -> dict[str, Any]:
     """The columns that a change sets."""
     target = TRANSITIONS[change][source]
     values: dict[str, Any] = {"stage": constant(target.stage)}
@@ -132,7 +135,7 @@ def move(connection: sa.Connection, found: Iterable[Any], change: str, **values:
                 params = json.dumps({job.pop("argument"): row.id})
                 rows.submit(connection, {**job, "is_job": 1, "params": params, "owner": row.owner})
             if target is READY and row.is_job:
-                Channel.of_queue(row.queue).wake(connection)
+                WakeupChannel.of_queue(row.queue).wake(connection)
             elif target in (READY, WAITING) or (row.lock_name is not None and not target.is_held):
                 DISPATCHERS.wake(connection)
 

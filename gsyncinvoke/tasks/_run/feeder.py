@@ -8,6 +8,7 @@ Quick items travel in groups. Unless they are idempotent, only a group's first i
 others are reserved, and the worker waits for the mark of each when it has finished the one before.
 """
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from time import monotonic
@@ -133,7 +134,9 @@ class Feeder:
         self._threads = threads
         self._start_timeout = start_timeout
         self._path = f"{pool.directory}/boards"
-        self._slots = [_Slot(*each) for each in enumerate(create_boards(self._path, size))]
+        self._resources = contextlib.ExitStack()
+        boards = self._resources.enter_context(create_boards(self._path, size))
+        self._slots = [_Slot(*each) for each in enumerate(boards)]
         self._ended: list[tuple[Item, Ending | None]] = []
         self._failure: Exception | None = None
         self._woken = Event()
@@ -157,6 +160,10 @@ class Feeder:
             gevent.killall(greenlets, block=False)
         if self._failure is not None:
             raise self._failure
+
+    def close(self) -> None:
+        self._resources.close()
+        self._slots = []
 
     def wake(self) -> None:
         self._is_turn_due = True

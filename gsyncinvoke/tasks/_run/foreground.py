@@ -1,6 +1,7 @@
 """Running one task or job in this process, with no dispatcher."""
 
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -67,6 +68,8 @@ class ForegroundRun:
                     time.sleep(TICK_INTERVAL)
                     continue
                 self._run_once(row)
+                # A pool's mapped files stay open until its objects are collected.
+                gc.collect()
                 if (row := self._fetch()).status != "pending" or row.held:
                     return
 

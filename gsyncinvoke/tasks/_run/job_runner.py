@@ -14,7 +14,7 @@ from ..._os.log import log
 from .._config import DEFAULT_QUEUE, Options
 from .._db import jobs, statements, sweep
 from .._db.backlog import Backlog
-from .._db.channels import Channel
+from .._db.channels import WakeupChannel
 from .._db.leases import Lease, LeaseLost
 from .._endings import CUT_OFF, NULL, Ending, TryError, Verdict
 from .._store.database import Database
@@ -72,7 +72,9 @@ class JobRunner(Runner):
         self._ended: dict[int, Ending | None] = {}
         self._verdicts: dict[int, Verdict] = {}
         # The held jobs as the lease is to show them, and whether that leaves out an ending.
-        self._record, self._needs_exchange = jobs.Record({}, {}), False
+        self._record, self._needs_exchange = jobs.Record({}, {}, set()), False
+        # The names whose last result was too long for the lease. They gain nothing in a group.
+        self._with_long_results: set[str] = set()
         self._skipped: dict[int, float] = {}
         self._has_news, self._has_looked, self._is_taking = True, False, False
         self._scanned_at = self._scan_after = self._renewed_at = self._steered_at = 0.0
@@ -87,7 +89,7 @@ class JobRunner(Runner):
             statements.allow_preparing(connection)
             listener.listen(connection)
 
-        listener = self._listener = Listener(self.database, Channel.of_queue(self._queue))
+        listener = self._listener = Listener(self.database, WakeupChannel.of_queue(self._queue))
         self.database.on_session, self._parent = on_session, [parent]
         with contextlib.closing(listener):
             self._run(holder, self.config.job_workers[self._queue], on_ready)
@@ -129,7 +131,9 @@ class JobRunner(Runner):
             return None
         options = self.config.options_of(row.name)
         assert options is not None
-        if beside is not None and not _travel_together(options, beside.options):
+        if beside is not None and not (
+            _travel_together(options, beside.options) and row.name not in self._with_long_results
+        ):
             return None
         self._backlog.pop()
         if options.rate:
@@ -172,16 +176,25 @@ class JobRunner(Runner):
                 self.log_failure(item.message[0], subject, ending, verdict)
         self._ended[item.number] = ending
         if ending is None:
-            self._record.letters[item.number] = jobs.UNSTARTED
             # It keeps its place, so no other is taken until it is back in the backlog.
             self._scan_next_turn()
             self._has_looked = True
-        elif isinstance(ending, str) and len(ending) <= _LONGEST_RESULT_IN_LEASE:
-            self._record.letters[item.number] = jobs.SUCCEEDED
-            if ending != NULL:
-                self._record.results[item.number] = ending
-        else:
+        if not item.options.idempotent:
+            self._note_in_record(item, ending)
+
+    def _note_in_record(self, job: Item, ending: Ending | None) -> None:
+        if ending is None:
+            self._record.letters[job.number] = jobs.UNSTARTED
+        elif not isinstance(ending, str):
             self._needs_exchange = True
+        elif len(ending) > _LONGEST_RESULT_IN_LEASE:
+            self._needs_exchange = True
+            self._with_long_results.add(job.message[0])
+        else:
+            self._with_long_results.discard(job.message[0])
+            self._record.letters[job.number] = jobs.SUCCEEDED
+            if ending != NULL:
+                self._record.results[job.number] = ending
 
     def commit(self, taken: list[Item]) -> list[Item]:
         self._has_looked, now = False, monotonic()
@@ -205,6 +218,8 @@ class JobRunner(Runner):
         self._taken += len(started)
         if len(started) < len(taken):
             self._look_again([job.number for job in taken if job.number not in self._held])
+        elif taken:
+            self._met_sweep_at = math.inf
         return started
 
     def mark(self, items: list[Item]) -> bool:
@@ -228,8 +243,9 @@ class JobRunner(Runner):
             self._met_sweep_at, self._scan_after = met_at, now + _AFTER_THE_SWEEP
             return
         found = self.repeat(lambda connection: jobs.lock(connection, missed))
-        skipped = (job for job in missed if job not in found or not jobs.is_ready(found[job]))
-        self._skipped.update(dict.fromkeys(skipped, now + _SKIPPED_FOR))
+        # No scan finds one that is held, and its holder may soon give it back.
+        fine = {row.id for row in found.values() if row.held or jobs.is_ready(row)}
+        self._skipped.update(dict.fromkeys(set(missed) - fine, now + _SKIPPED_FOR))
 
     def _exchange(
         self, connection: sa.Connection, taken: list[Item], steers: bool
@@ -241,9 +257,11 @@ class JobRunner(Runner):
         mine = list(self._held if steers else self._ended)
         found = jobs.lock(connection, [*mine, *(job.number for job in taken)])
         started, room = [], _MOST_BYTES
+        # No job is reserved past a locked row, whose turn may come first.
+        has_gap = any(job.number not in found for job in taken)
         for job in taken:
             row = found.get(job.number)
-            if row and jobs.is_ready(row):
+            if row and jobs.is_ready(row) and not (has_gap and job.is_reserved):
                 if (room := room - len(row.params)) < 0:
                     break
                 job.tries, job.crashes = row.failed_tries, row.crashes
@@ -262,15 +280,18 @@ class JobRunner(Runner):
             saved += jobs.deleted(connection, [each for each in self._ended if each not in found])
         if not (started or saved or steers):
             return [], [], self._record
-        record = jobs.Record({**self._record.letters}, {**self._record.results})
-        for number in saved:
-            del record.letters[number]
-            record.results.pop(number, None)
+        old, gone = self._record, set(saved)
+        letters = {job: letter for job, letter in old.letters.items() if job not in gone}
+        results = {job: result for job, result in old.results.items() if job not in gone}
+        idempotent = old.idempotent - gone
         # One that is still reserved may be the job that has been paused or cancelled.
-        columns = {} if jobs.UNSTARTED in record.letters.values() else {"is_stale": 0}
+        columns = {} if jobs.UNSTARTED in letters.values() else {"is_stale": 0}
         for job in started:
-            letter = jobs.REPEATABLE if job.options.idempotent else jobs.STARTED
-            record.letters[job.number] = jobs.UNSTARTED if job.is_reserved else letter
+            if job.options.idempotent:
+                idempotent.add(job.number)
+            else:
+                letters[job.number] = jobs.UNSTARTED if job.is_reserved else jobs.STARTED
+        record = jobs.Record(letters, results, idempotent)
         self._lease.renew(connection, columns | record.columns())
         self._save(connection, [found[each] for each in mine if each in found])
         jobs.take(connection, [job.number for job in started], self._lease.holder)

@@ -91,6 +91,10 @@ class _PoolWorkers:
     def wake(self) -> None:
         self._signalled.send()
 
+    def close(self) -> None:
+        self._signalled.stop()
+        self._feeder.close()
+
 
 @dataclass(frozen=True)
 class Launcher:
@@ -141,6 +145,7 @@ class Launcher:
             except (ConfigError, OSError) as error:
                 raise WorkersFailed(str(error)) from None
             self.on_start(pool.directory)
-            yield workers
+            with contextlib.closing(workers):
+                yield workers
             # The stop hooks may take longer than a lease.
             _wait_for(stack.pop_all().close, meanwhile)

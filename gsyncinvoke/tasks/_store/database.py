@@ -106,7 +106,7 @@ class Database:
         self._pings = not (retries or self.is_sqlite)
         # A server ends a transaction whose client is silent for this long.
         self._longest_idle = min(int(config.lease) + 1, 3600)
-        self._sender = wakeup.Sender(self.url)
+        self._waker = wakeup.Waker(self.url)
         self._idle: list[_Session] = []
         self._files: list[int] = []
         self._follow_at, self._follow_interval = 0.0, _FOLLOW_INTERVAL * retries
@@ -234,7 +234,7 @@ class Database:
         if len(self._idle) > 1:
             self._close_spare(session.used_at)
         for channel in woken:
-            self._sender.send(channel)
+            self._waker.send(channel)
         return result
 
     def _close_spare(self, now: float) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from .._db.channels import BURST, Channel
+from .._db.channels import BURST, WakeupChannel
 
 # Linux has socket names that need no file, and that end with their process.
 _HAS_NAMES = sys.platform == "linux"
@@ -32,7 +32,7 @@ class _Database(Protocol):
     def idle_connection(self) -> sa.Connection | None: ...
 
 
-def send(channel: Channel, url: sa.URL, message: bytes = _COMMITTED) -> None:
+def send(channel: WakeupChannel, url: sa.URL, message: bytes = _COMMITTED) -> None:
     """To the listeners on this host."""
     with contextlib.suppress(OSError), contextlib.closing(_datagram_socket()) as sender:
         for address in _addresses(url, channel):
@@ -42,22 +42,22 @@ def send(channel: Channel, url: sa.URL, message: bytes = _COMMITTED) -> None:
                 continue
 
 
-class Sender:
+class Waker:
     """For commits that have happened. Most of a burst's need no message of their own."""
 
     def __init__(self, url: sa.URL) -> None:
         self._url = url
         # When each channel had its last message, and whether that announced a burst.
-        self._last: dict[Channel, tuple[float, bool]] = {}
+        self._last: dict[WakeupChannel, tuple[float, bool]] = {}
 
-    def send(self, channel: Channel) -> None:
+    def send(self, channel: WakeupChannel) -> None:
         now, (sent_at, is_announced) = monotonic(), self._last.get(channel, (-BURST, False))
         if not ((is_burst := now - sent_at < BURST) and is_announced):
             self._last[channel] = now, is_burst
             send(channel, self._url, _COMMITTING if is_burst else _COMMITTED)
 
 
-def wake_on_commit(channel: Channel, connection: sa.Connection, url: sa.URL) -> None:
+def wake_on_commit(channel: WakeupChannel, connection: sa.Connection, url: sa.URL) -> None:
     """For a user's connection. SQLAlchemy reports a commit only before it happens."""
     # PostgreSQL cannot prepare a transaction that has notified.
     if not isinstance(connection.get_transaction(), sa.TwoPhaseTransaction):
@@ -77,7 +77,7 @@ def _on_commit(connection: sa.Connection) -> None:
 class Listener:
     """The receiving end of a channel."""
 
-    def __init__(self, database: _Database, channel: Channel) -> None:
+    def __init__(self, database: _Database, channel: WakeupChannel) -> None:
         self._database = database
         self._channel = channel
         self._socket = _bind(_addresses(database.url, channel))
@@ -132,7 +132,7 @@ class Listener:
 
 
 @functools.lru_cache(maxsize=64)
-def _addresses(url: sa.URL, channel: Channel) -> list[bytes]:
+def _addresses(url: sa.URL, channel: WakeupChannel) -> list[bytes]:
     if not _HAS_NAMES:
         return []
     name = os.path.realpath(url.database or "") if url.get_backend_name() == "sqlite" else None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Protocol
@@ -103,31 +103,37 @@ def await_byte(pipe: int, seconds: float) -> bool:
     return native.wait_readable(pipe, seconds) and bool(os.read(pipe, 4096))
 
 
-def create_boards(path: str, count: int) -> list[Board]:
-    """For a runner, which keeps them open until its process ends."""
+@contextlib.contextmanager
+def create_boards(path: str, count: int) -> Iterator[list[Board]]:
     with open(path, "wb") as file:
         # Real zeros: a store into a sparse file on a full disk would be a SIGBUS.
         file.write(bytes(count * _SIZE))
-    for name in ("runner", *range(count)):
-        os.mkfifo(f"{path}.{name}")
-    return _open(path, range(count))
+    with contextlib.ExitStack() as stack:
+
+        def create_pipe(name: object) -> int:
+            os.mkfifo(f"{path}.{name}")
+            stack.callback(os.close, fd := _open_pipe(f"{path}.{name}"))
+            return fd
+
+        memory, to_runner = _map(path), create_pipe("runner")
+        yield [Board(memory[n * _SIZE :], to_runner, create_pipe(n)) for n in range(count)]
 
 
 @functools.lru_cache(maxsize=1)
 def open_board(path: str, slot: int) -> Board:
+    pipes = f"{path}.runner", f"{path}.{slot}"
     # Its descriptors must not make a worker unclean after a timeout.
-    leftovers.own_paths.extend((path, f"{path}.runner", f"{path}.{slot}"))
-    return _open(path, [slot])[0]
+    leftovers.own_paths.extend((path, *pipes))
+    return Board(_map(path)[slot * _SIZE :], *map(_open_pipe, pipes))
 
 
-def _open(path: str, slots: Iterable[int]) -> list[Board]:
-    def pipe(name: object) -> int:
-        return os.open(f"{path}.{name}", os.O_RDWR | os.O_NONBLOCK)
-
+def _map(path: str) -> memoryview:
     with open(path, "r+b") as file:
-        memory = memoryview(mmap.mmap(file.fileno(), 0))
-    to_runner = pipe("runner")
-    return [Board(memory[slot * _SIZE :], to_runner, pipe(slot)) for slot in slots]
+        return memoryview(mmap.mmap(file.fileno(), 0))
+
+
+def _open_pipe(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
 class JobLink(Protocol):

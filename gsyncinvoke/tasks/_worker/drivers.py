@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -51,11 +52,13 @@ class ItemDriver(Driver):
 
         The board shows how far it has come, even if this process hangs or dies.
         """
-        link, ended = board.open_board(path, slot), []
+        link, ended, pid = board.open_board(path, slot), [], os.getpid()
         for position, (number, message) in enumerate(new):
             if not link.begin(position, until):
                 break
             ended.append((number, ending := self.do(number, message, link)))
+            if os.getpid() != pid:
+                break  # The item has forked, and its child has returned.
             if not (isinstance(ending, str) and link.add_result(ending)) or link.progress():
                 break
         return ended, [], False
