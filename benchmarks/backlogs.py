@@ -10,20 +10,18 @@ import timeit
 from time import monotonic
 
 import sqlalchemy as sa
-from quick_jobs import lone_job, marks, median_ms
+from quick_jobs import filling, lone_job, marks, median_ms
 from servers import wait_until
 from task_servers import (
     chosen_databases,
     cpu_seconds,
     database_server,
     dispatcher,
-    from_tests,
     imported,
 )
 
 from gsyncinvoke.tasks._db import schema
 
-filling = from_tests("filling")
 ROWS = int(os.environ.get("ROWS", 1_000_000))
 DRAINED = 4000
 IDLE_SECONDS = 5

@@ -26,8 +26,8 @@ def tasks(results):
 
 
 def long_tasks(results):
-    """One round: the long run takes minutes."""
-    for items in (100_000, 1_000_000):
+    """One round: the long run takes over a minute."""
+    for items in (30_000, 300_000):
         with (
             database_server("SQLite") as server,
             imported("batch", url=server.new_database()) as batch,

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import forking
+import preimported
 import pytest
 from harness import PATIENCE, ROOT, Gate, Sandbox, wait_until
 from hypothesis import settings
@@ -18,6 +20,7 @@ import gsyncinvoke
 from gsyncinvoke._caller import call
 from gsyncinvoke._core import context
 from gsyncinvoke._launcher.generation import Generations
+from gsyncinvoke._os import native
 from gsyncinvoke._supervisor.spec import Spec
 from gsyncinvoke.testing import inline
 
@@ -82,8 +85,14 @@ def _new_sandbox():
 
 
 @pytest.fixture
-def sandbox(monkeypatch):
+def sandbox(request, monkeypatch):
+    is_thorough = request.path.parent.name not in ("tasks", "integrations", "operation")
+    modules = forking.FOR_POOLS if is_thorough else forking.FOR_TASKS
+    supervisors = preimported.Supervisors(lambda: forking.server(modules, has_apps=False))
+    monkeypatch.setattr(native, "posix_spawn", supervisors.posix_spawn)
+    monkeypatch.setattr(native, "waitpid", supervisors.waitpid)
     with _new_sandbox() as box:
+        box.is_thorough = is_thorough
         for name, value in box.marks.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(tempfile, "tempdir", str(box.temp))

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+import forking
 import psutil
 import pytest
 
@@ -28,6 +30,25 @@ EXAMPLE = ROOT / "examples/flask_app"
 PATIENCE = float(os.environ.get("PATIENCE", 60))
 LOAD_PAUSE = 0.01
 CLI = (sys.executable, "-m", "gsyncinvoke")
+BIN = Path(sys.executable).parent
+GUNICORN, OUR_CONFIG = ("gunicorn", "-k", "gevent", "-c"), "python:gsyncinvoke.conf"
+FORKED_SCRIPT = """
+import os, runpy, sys
+del sys.argv[0]
+sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+FORKED_GUNICORN = f"import os, gunicorn.config as c; c.Chdir.default = os.getcwd(){FORKED_SCRIPT}"
+# In place of `python -c`, for code that imports the tasks, and is not about how it starts.
+PYTHON_WITH_TASKS = "python with the tasks imported"
+# Python's own exit would write to, and so copy, all the memory that the fork shares.
+FORKED_CLI = """
+try:
+    import gsyncinvoke.__main__
+except SystemExit as end:
+    import gsyncinvoke._os.child_main
+    gsyncinvoke._os.child_main.exit_now(end.code)
+"""
 
 
 def wait_until(condition, what="", patience=PATIENCE):
@@ -36,7 +57,7 @@ def wait_until(condition, what="", patience=PATIENCE):
         waited = time.monotonic() - began
         assert waited < patience, f"gave up waiting for {what or condition}"
         # A long wait must not take the CPU from what it waits for.
-        time.sleep(min(0.005 + waited / 20, 0.1))
+        time.sleep(min(0.008 + waited / 15, 0.1))
     return result
 
 
@@ -102,19 +123,40 @@ class Reply(NamedTuple):
         return json.loads(self.body)
 
 
+def _as_fork(command, is_thorough):
+    """The imports and the arguments of `python -c` that can stand in for a command, if any can."""
+    if command[0] == PYTHON_WITH_TASKS:
+        return forking.FOR_TASKS, command[1:]
+    if tuple(command[:3]) == CLI and command[3:4] in (["tasks"], ["status"], ["scale"]):
+        return forking.FOR_TASKS, [FORKED_CLI, *command[3:]]
+    if command[:5] == [*GUNICORN, OUR_CONFIG]:
+        return forking.FOR_GUNICORN, [FORKED_GUNICORN, f"{BIN}/gunicorn", *command[1:]]
+    if command[:2] == [sys.executable, "manage.py"] and not is_thorough:
+        return forking.FOR_TASKS, [FORKED_SCRIPT, *command[1:]]
+    return None
+
+
+def _launch(sandbox, command, stdout, stderr, given):
+    command, options = list(map(str, command)), {"cwd": sandbox.path, **given}
+    options["env"] = {**sandbox.env, **given.get("env", {})}
+    found = _as_fork(command, sandbox.is_thorough)
+    if found and options.keys() <= {"cwd", "env", "pass_fds"}:
+        fds = {1: stdout.fileno(), 2: stderr.fileno(), **{n: n for n in given.get("pass_fds", ())}}
+        is_real = sandbox.is_thorough and found[0] is forking.FOR_GUNICORN
+        supervisors = None if is_real else forking.server(forking.FOR_TASKS)
+        if fork := forking.start(*found, options["env"], options["cwd"], fds, supervisors):
+            return fork
+    if command[0] == PYTHON_WITH_TASKS:
+        command[:1] = sys.executable, "-c"
+    options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+    return subprocess.Popen(command, stdout=stdout, stderr=stderr, **options)
+
+
 class Process:
     def __init__(self, sandbox, command, **options):
         self.output_path = sandbox.path / f"output-{len(sandbox.started)}.log"
-        options = {"cwd": sandbox.path, "stdin": subprocess.DEVNULL, **options}
-        options["env"] = {**sandbox.env, **options.get("env", {})}
         with self.output_path.open("ab") as output:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **options,
-            )
+            self.popen = _launch(sandbox, command, output, output, options)
         self.pid = self.popen.pid
         sandbox.started.append(self)
 
@@ -192,12 +234,14 @@ class Sandbox:
         self.temp_dirs = [self.temp]
         self._older = _running()
         self.started = []
+        # For tests of how processes start: gunicorn's supervisor is then a new interpreter.
+        self.is_thorough = True
         self.marks = {"SANDBOX": str(path), "TMPDIR": str(self.temp)}
         self.env = {
             **os.environ,
             **self.marks,
             "HOME": str(path),
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": f"{BIN}:{os.environ['PATH']}",
             "PYTHONPATH": str(APPS),
             "SPT_NOENV": "1",
         }
@@ -212,10 +256,14 @@ class Sandbox:
         return Process(self, command, **options)
 
     def run(self, *command, **options):
-        options = {"cwd": self.path, **options, "env": {**self.env, **options.get("env", {})}}
-        return subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE * 3, **options
-        )
+        with contextlib.ExitStack() as stack:
+            outputs = [stack.enter_context(tempfile.TemporaryFile("w+", dir="/tmp")) for _ in "12"]
+            process = _launch(self, command, *outputs, options)
+            stack.callback(process.wait, PATIENCE)
+            stack.callback(process.send_signal, signal.SIGKILL)
+            code = process.wait(PATIENCE * 3)
+            texts = (each.seek(0) or each.read() for each in outputs)
+            return subprocess.CompletedProcess(command, code, *texts)
 
     def cli(self, *arguments, **options):
         return self.run(*CLI, *arguments, **options)
@@ -226,10 +274,10 @@ class Sandbox:
         env = {"GSYNCINVOKE_RUNTIME": str(runtime)}
         return self.start(sys.executable, "-m", "callers", *arguments, env=env)
 
-    def gunicorn(self, *arguments, app="web:app", config="python:gsyncinvoke.conf", **options):
+    def gunicorn(self, *arguments, app="web:app", config=OUR_CONFIG, **options):
         """Pool settings for the test application go in `pool`."""
         env = {"POOL": json.dumps(options.pop("pool", {})), **options.pop("env", {})}
-        common = ("gunicorn", "-k", "gevent", "-c", config)
+        common = (*GUNICORN, config)
         return Server(
             self, lambda fd: (*common, "-b", f"fd://{fd}", *arguments, app), env=env, **options
         )
@@ -237,7 +285,7 @@ class Sandbox:
     def gunicorn_on_a_port(self, *arguments, **options):
         """For --daemon and USR2, which cannot keep a socket that they were handed."""
         site = Site(free_port())
-        common = ("gunicorn", "-k", "gevent", "-c", "python:gsyncinvoke.conf")
+        common = (BIN / "gunicorn", *GUNICORN[1:], OUR_CONFIG)
         process = self.start(*common, "-b", f"127.0.0.1:{site.port}", *arguments, **options)
         wait_until(site.answers)
         return process, site

@@ -18,13 +18,6 @@ from gsyncinvoke.tasks._admin import Admin
 from gsyncinvoke.tasks._db import leases, rows
 
 LEASE = BRIEF
-# `tasks work` first tries the database itself, for which it imports SQLAlchemy. That is a third of
-# what a test costs, so only the tests of the command keep it.
-UNCHECKED_CLI = (
-    *(sys.executable, "-c"),
-    "from gsyncinvoke._cli import main; from gsyncinvoke._cli.tasks.queues import Application; "
-    "Application.check_settings = lambda _: None; main(prog_name='gsyncinvoke')",
-)
 
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 on_servers = pytest.mark.parametrize("database", ["postgresql", "mariadb"], indirect=True)
@@ -72,9 +65,7 @@ class Shop:
         return self.sandbox.cli("tasks", *arguments)
 
     def dispatcher(self, *prefix, **options):
-        is_released = "released" in options.get("env", {}).get("PYTHONPATH", "")
-        command = CLI if is_released else UNCHECKED_CLI
-        process = self.sandbox.start(*prefix, *command, "tasks", "work", **options)
+        process = self.sandbox.start(*prefix, *CLI, "tasks", "work", **options)
         process.wait_for_output("The dispatcher started")
         return process
 

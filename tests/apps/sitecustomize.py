@@ -6,7 +6,7 @@ installed package. The tests have over a hundred installed, so here they are rea
 
 import sys
 
-if any(each.endswith("gunicorn") for each in sys.orig_argv[1:2]):
+if any("gunicorn" in each for each in sys.orig_argv[1:3]):
     import functools
     from importlib import metadata
 

@@ -1,14 +1,12 @@
 import sys
 
-import pytest
 from harness import ROOT
+from tasking import on_any
 
 
-@pytest.mark.parametrize("name", ["SQLite", "PostgreSQL", "MariaDB"])
-def test_a_short_chaos_run(sandbox, request, name):
-    if name != "SQLite":
-        # Skips, with the remedy, where the server is not installed.
-        request.getfixturevalue(name.lower())
+@on_any("postgresql")
+def test_a_short_chaos_run(sandbox, database):
+    name = "SQLite" if database is None else type(database).__name__
     script = ROOT / "benchmarks/chaos_tasks.py"
     size = ("--hosts", 2, "--faults", 6, "--items", 150)
     result = sandbox.run(sys.executable, script, "--database", name, *size)

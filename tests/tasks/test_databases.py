@@ -18,7 +18,7 @@ from gsyncinvoke import ConfigError
 from gsyncinvoke._os import native
 from gsyncinvoke.tasks import TaskNotFound
 from gsyncinvoke.tasks._db import queries, sweep
-from gsyncinvoke.tasks._db.channels import Channel
+from gsyncinvoke.tasks._db.channels import WakeupChannel
 from gsyncinvoke.tasks._store import connecting, wakeup
 from gsyncinvoke.tasks._store.database import Database
 from gsyncinvoke.tasks._store.wakeup import Listener
@@ -121,10 +121,9 @@ database._SHORTEST_SILENCE = database._LONGEST_SILENCE = 3
 )
 def test_a_connection_that_goes_silent_is_replaced(mail, sandbox, url, proxy, gate, driver):
     shop, env = mail(job={}), sandbox.env
-    sandbox.write("site/sitecustomize.py", IMPATIENT)
     remote = {
         "QUEUE": env["QUEUE"].replace(url, proxy.url(url, driver)),
-        "PYTHONPATH": f"{sandbox.path}/site:{env['PYTHONPATH']}",
+        "PRELUDE": IMPATIENT,
     }
     task_id, job_id = shop.submit("Mail", n=10, wait=[5]), shop.submit("send", wait=[0])
     dispatcher = shop.dispatcher(env=remote)
@@ -293,7 +292,7 @@ def listening(config, channel):
 
 def test_a_submission_wakes_a_listener_on_this_host(mail):
     shop = mail(job={})
-    with listening(shop.config, Channel.of_queue("default")) as has_message:
+    with listening(shop.config, WakeupChannel.of_queue("default")) as has_message:
         shop.submit("Mail")
         assert not has_message()
         shop.submit("send")
@@ -308,7 +307,7 @@ def test_a_submission_wakes_a_listener_on_this_host(mail):
 def test_a_burst_of_submits_sends_two_messages_and_the_listener_looks_again(mail, monkeypatch):
     shop = mail(job={})
     monkeypatch.setattr(wakeup, "monotonic", lambda: 1000.0)
-    listener = Listener(Database(shop.config), Channel.of_queue("default"))
+    listener = Listener(Database(shop.config), WakeupChannel.of_queue("default"))
     with contextlib.closing(listener), mock.patch.object(wakeup, "send", wraps=wakeup.send) as send:
         shop.submit("send")
         assert (listener.clear(), listener.longest_wait()) == (True, 1.0)
@@ -321,7 +320,7 @@ def test_a_burst_of_submits_sends_two_messages_and_the_listener_looks_again(mail
 @on_postgresql
 def test_a_commit_wakes_a_listener_on_another_host(mail, url, proxy, driver):
     remote, shop = mail(url=proxy.url(url, driver)), mail(job={})
-    with listening(remote.config, Channel.of_queue("default")) as has_message:
+    with listening(remote.config, WakeupChannel.of_queue("default")) as has_message:
         with make_engine(url).begin() as connection:
             shop.tasks.submit("send", connection=connection)
             assert not has_message()

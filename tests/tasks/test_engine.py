@@ -7,7 +7,7 @@ from datetime import timedelta
 import psutil
 import pytest
 from databases import make_engine
-from harness import APPS, CLI, Gate, freeze, lines, wait_until
+from harness import CLI, Gate, freeze, lines, wait_until
 from tasking import kill_at_once, on_any, on_sqlite
 
 from gsyncinvoke.tasks._db import rows, states, sweep
@@ -23,8 +23,8 @@ def test_every_state_can_be_reached_and_leads_to_an_end():
             found |= new
         return found
 
-    assert reached_from(states.WAITING, states.READY) == set(states.State)
-    assert all(states.PRUNING in reached_from(state) for state in states.State)
+    assert reached_from(states.WAITING, states.READY) == set(states.TaskState)
+    assert all(states.PRUNING in reached_from(state) for state in states.TaskState)
 
 
 def test_only_take_begins_a_hold_and_only_the_end_of_a_lease_ends_it():
@@ -116,11 +116,10 @@ job_runner._LONGEST_WAIT_FOR_SWEEP = 1000
 real = job_runner.sweep.is_under_way
 job_runner.sweep.is_under_way = lambda c: tools.note("looks", 1) or real(c)
 """
-    site = sandbox.write("site/sitecustomize.py", code).parent
     with make_engine(shop.url, isolation_level="READ COMMITTED").begin() as connection:
         sweep.lock(connection)
         rows.fetch(connection, first, lock=True)
-        shop.dispatcher(env={"PYTHONPATH": f"{site}:{APPS}"})
+        shop.dispatcher(env={"PRELUDE": code})
         wait_until(lambda: len(lines(sandbox.path / "looks")) > 3 or shop.tries(0))
     wait_until(lambda: len(shop.tries(0)) == 2)
     assert [each.item for each in shop.tries(0)] == [0, 1]
@@ -271,3 +270,28 @@ def test_keep_prunes_only_what_is_old_enough_in_its_status(mail):
     wait_until(lambda: [each.id for each in shop.tasks.search()] == [recent, failed])
     assert shop.sql("SELECT task_id FROM gsyncinvoke_failures") == [(failed,)]
     assert +Counter(shop.tasks.stats().by_status) == {"done": 1, "failed": 1}
+
+
+COUNTING = """
+import psutil
+from mailing import *
+
+@tasks.job(retries=5, retry_delay=0)
+def count_descriptors():
+    tools.note("descriptors", psutil.Process(int(os.environ["RUNNER"])).num_fds())
+    raise ConnectionError
+
+os.environ.setdefault("RUNNER", str(os.getpid()))
+"""
+
+
+@on_sqlite
+def test_a_run_in_the_foreground_keeps_no_descriptor_from_one_try_to_the_next(mail, sandbox):
+    sandbox.write("counting.py", COUNTING)
+    shop = mail(job={})
+    sandbox.env["GSYNCINVOKE_APP"] = "counting"
+    assert shop.cli("submit", "count_descriptors").returncode == 0
+    assert shop.cli("run", 1).returncode == 1
+    counts = list(map(int, lines(sandbox.path / "descriptors")))
+    assert len(counts) == 6
+    assert min(counts[-2:]) <= counts[2]

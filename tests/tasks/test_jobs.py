@@ -143,9 +143,7 @@ def test_a_job_of_a_newer_version_holds_up_no_other(mail, sandbox):
     shop = mail(job={"version": 2})
     newer = shop.submit("send")
     other = shop.submit("ended", task_id=newer)
-    sandbox.write("site/sitecustomize.py", SLOW_DATABASE)
-    path = f"{sandbox.path}/site:{sandbox.env['PYTHONPATH']}"
-    shop.dispatcher(env={"SETUP": '{"job": {}}', "PYTHONPATH": path})
+    shop.dispatcher(env={"SETUP": '{"job": {}}', "PRELUDE": SLOW_DATABASE})
     shop.wait_for(other)
     assert shop.tasks.get(newer).status == "pending"
 

@@ -1,7 +1,6 @@
 """Databases of earlier releases, and who may create the tables."""
 
 import shutil
-import sys
 import tarfile
 from collections import Counter
 
@@ -10,7 +9,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from databases import execute, make_engine
-from harness import APPS, ROOT, Gate, wait_until
+from harness import APPS, PYTHON_WITH_TASKS, ROOT, Gate, wait_until
 from tasking import kill_at_once, on_servers, on_sqlite
 
 from gsyncinvoke import ConfigError
@@ -49,7 +48,7 @@ def releases(tmp_path_factory):
 
 
 def run_python(sandbox, code, env=()):
-    result = sandbox.run(sys.executable, "-c", code, env=dict(env))
+    result = sandbox.run(PYTHON_WITH_TASKS, code, env=dict(env))
     assert result.returncode == 0, result.stderr
 
 
@@ -79,10 +78,10 @@ def migrate_the_hard_way(shop, module, version):
     sandbox, gate = shop.sandbox, Gate(shop.sandbox, "race")
     for statement in ("ADD COLUMN", "tasks_by_name"):
         script = KILLED.format(module=module, statement=statement)
-        assert sandbox.run(sys.executable, "-c", script).returncode == -9
+        assert sandbox.run(PYTHON_WITH_TASKS, script).returncode == -9
         assert shop.sql("SELECT * FROM gsyncinvoke_schema") == [(version,)]
     script = f"import {module}, sqlalchemy, tools; tools.wait_at('race'); {module}.tasks.get(2)"
-    racers = [sandbox.start(sys.executable, "-c", script) for _ in range(2)]
+    racers = [sandbox.start(PYTHON_WITH_TASKS, script) for _ in range(2)]
     gate.wait_for(2)
     gate.open()
     assert [racer.wait() for racer in racers] == [0, 0]
@@ -113,7 +112,7 @@ def test_format_1_opens_whole_while_its_dispatcher_runs(make_shop, url, sandbox,
         "tasks.submit('Pair', {'n': 50, 'wait': [20, 21]}, priority=1); tools.wait_at('gate')\n"
         "tasks.submit('Count', {'n': 3}); tools.wait_at('mended'); tasks.retry(1)"
     )
-    old_web_worker = sandbox.start(sys.executable, "-c", script, env=old)
+    old_web_worker = sandbox.start(PYTHON_WITH_TASKS, script, env=old)
     gate.wait_for(2)
     old_dispatcher = shop.dispatcher(env=old)
     gate.wait_for(4)
@@ -187,7 +186,7 @@ tasks.cancel(4)
 def test_format_2_opens_whole_while_its_dispatcher_runs(mail, sandbox, gate, releases):
     retries = {"retries": 1, "retry_delay": 3600}
     shop, old = mail(job=retries, task={**retries, "wide": True}), releases["0.2"]
-    old_web_worker = sandbox.start(sys.executable, "-c", FILL_2, env=old)
+    old_web_worker = sandbox.start(PYTHON_WITH_TASKS, FILL_2, env=old)
     first, second = Gate(sandbox, "first"), Gate(sandbox, "second")
     first.wait_for()
     shop.dispatcher(env=old)

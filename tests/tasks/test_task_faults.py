@@ -195,10 +195,8 @@ if os.environ.get("FREEZE"):
 
 def test_an_owner_frozen_in_a_transaction_loses_its_lock(leased_shop, sandbox):
     shop = leased_shop
-    sandbox.write("site/sitecustomize.py", FREEZE_IN_A_WRITE)
     task_id = shop.submit(n=10, false=[3])
-    path = f"{sandbox.path}/site:{sandbox.env['PYTHONPATH']}"
-    shop.dispatcher(env={"FREEZE": "1", "PYTHONPATH": path})
+    shop.dispatcher(env={"FREEZE": "1", "PRELUDE": FREEZE_IN_A_WRITE})
     info = shop.wait_for(task_id)
     assert lines(sandbox.path / "frozen")
     assert (info.success, shop.runs(task_id)) == (9, Counter(range(10)))
