@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import preimported
@@ -60,11 +61,12 @@ class Fork:
 
     def __init__(self, args, pid, connection):
         self.args, self.pid, self._connection, self.returncode = args, pid, connection, None
+        weakref.finalize(self, connection.close)
 
     def poll(self, timeout=0):
         if self.returncode is None and select.select([self._connection], [], [], timeout)[0]:
-            with contextlib.closing(self._connection):
-                self.returncode = int(self._connection.recv(32))
+            # Several threads may be waiting for it.
+            self.returncode = int(self._connection.recv(32, socket.MSG_PEEK))
         return self.returncode
 
     def wait(self, timeout):

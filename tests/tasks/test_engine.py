@@ -151,7 +151,8 @@ def test_gevents_timeout_is_retried_as_any_exception(mail, threads):
 
 @on_sqlite
 def test_jobs_that_keep_slowing_down_starve_no_later_job(mail):
-    shop = mail(job={})
+    # With two workers, the order of the tries would not be that in which they were taken.
+    shop = mail(job={}, job_workers=1)
     for n in range(30):
         shop.submit("send", item=n, always_slow_down=[n], pause=0)
     shop.dispatcher()

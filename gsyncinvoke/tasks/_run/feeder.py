@@ -399,15 +399,15 @@ class Feeder:
             # A worker that does not know an earlier item has replaced the one that had it.
             lost = TryError.lost("died or was replaced", options) if number in earlier else None
             self._end(slot, number, lost)
-        self._adapt_groups(len(new), len(ended), monotonic() - sent_at)
+        succeeded = sum(isinstance(ending, str) for _, ending in ended)
+        self._adapt_groups(len(new), succeeded, monotonic() - sent_at)
 
-    def _adapt_groups(self, sent: int, ended: int, seconds: float) -> None:
-        fits = int(ended * _GROUP_TIME / 2 / seconds)
-        longest = ended if ended < sent else max(self._group_length, 2 * ended)
+    def _adapt_groups(self, sent: int, succeeded: int, seconds: float) -> None:
+        fits = int(succeeded * _GROUP_TIME / 2 / seconds)
+        longest = succeeded if succeeded < sent else max(self._group_length, 2 * sent)
         self._group_length = max(1, min(fits, longest, _LARGEST_GROUP))
-        run = (
-            self._quick_in_a_row + ended
-            if fits > 1 and ended == sent
-            else self._quick_in_a_row // 2
-        )
-        self._quick_in_a_row, self._quick_at = min(run, 1000), monotonic()
+        if fits > 1 and succeeded == sent:
+            self._quick_in_a_row = min(self._quick_in_a_row + sent, 2 * _LARGEST_GROUP)
+        else:
+            self._quick_in_a_row //= 2
+        self._quick_at = monotonic()
