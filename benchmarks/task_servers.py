@@ -25,7 +25,7 @@ def chosen_databases():
 
 
 def from_tests(module):
-    with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "tests")]):
+    with mock.patch.object(sys, "path", [*sys.path, f"{ROOT}/tests", f"{ROOT}/tests/apps"]):
         return importlib.import_module(module)
 
 
