@@ -27,7 +27,7 @@ from task_servers import (
 
 filling = from_tests("filling")
 ROUNDS = int(os.environ.get("ROUNDS", 3))
-JOBS = 1500
+JOBS = 3000
 LONE_JOBS = 40
 IDLE_SECONDS = 20
 SPREAD_ITEMS = 6000

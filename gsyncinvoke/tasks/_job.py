@@ -57,6 +57,10 @@ class Job(Generic[P, R]):
             each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
             for each in self._signature.parameters.values()
         )
+        # For the commonest call, which `bind` would make a good deal slower.
+        given = self._signature.parameters
+        is_plain = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in given.values())
+        self._positions = list(given) if is_plain and self._names_suffice else []
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
@@ -85,6 +89,8 @@ class Job(Generic[P, R]):
 
     def _to_params(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises TypeError if the function does not take these arguments."""
+        if len(args) == len(self._positions) > 0 and not kwargs:
+            return dict(zip(self._positions, args, strict=True))
         bound = self._takes.bind(*args, **kwargs).arguments
         if self._names_suffice:
             return bound

@@ -240,11 +240,12 @@ _ALL = sa.union_all(
     .add_columns(*_TASK, sa.false(), Now())
     .where(tasks.c.held == Held.EARLIER_RELEASE.value, tasks.c.holder.is_not(None)),
 )
+_FIND_ALL = CompiledStatement(lambda _: _ALL)
 
 
 def find_all(connection: sa.Connection) -> list[Any]:
     """Each with its task, if it has one. An earlier release's lease in a task's row has no `id`."""
-    return list(connection.execute(_ALL))
+    return _FIND_ALL.select(connection, {})
 
 
 def expire(connection: sa.Connection, holder: str) -> None:

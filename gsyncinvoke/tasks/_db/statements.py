@@ -1,4 +1,4 @@
-"""The statements that run for each item or job.
+"""The statements that run for each item, job or poll.
 
 SQLAlchemy's work around such a statement takes as long as the statement. So each is turned into SQL
 once for each connection, and on a connection of our own it goes straight to the driver.
@@ -109,7 +109,11 @@ class _Compiled:
             columns = statement.selected_columns
             make = namedtuple("Row", columns.keys())._make  # type: ignore[attr-defined]
             self.make_row: Callable[[Any], Any] = (
-                (lambda row: make(v.decode() if type(v) is bytes else v for v in row))
+                (
+                    lambda row: make(
+                        v.decode(errors="replace") if type(v) is bytes else v for v in row
+                    )
+                )
                 if is_mysql
                 else make
             )

@@ -62,16 +62,18 @@ def _first(query: "sa.Select[Any]", column: Any, name: str) -> Any:
     return query.with_only_columns(column).limit(1).scalar_subquery().label(name)
 
 
-_LOOK = sa.select(
-    Now().label("now"),
-    _first(_WAITING, tasks.c.wake_at, "wake_at"),
-    _first(_UNSWEPT, tasks.c.id, "unswept"),
+_LOOK = CompiledStatement(
+    lambda _: sa.select(
+        Now().label("now"),
+        _first(_WAITING, tasks.c.wake_at, "wake_at"),
+        _first(_UNSWEPT, tasks.c.id, "unswept"),
+    )
 )
 
 
 def look(connection: sa.Connection) -> Any:
     """The time, when the next waiting task is due, and a task that is `unswept`."""
-    return connection.execute(_LOOK).one()
+    return _LOOK.select(connection, {})[0]
 
 
 def lock(connection: sa.Connection, *, wait: bool = True) -> bool:

@@ -74,7 +74,7 @@ class _Dispatcher:
         place = f"{os.uname().nodename} {os.environ[RUNTIME_VARIABLE]}"
         self._key = hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
         self._announced_at = -math.inf
-        self._prune_at = 0.0
+        self._prune_at = self._warn_at = 0.0
         # The last sweep has left more to do.
         self._is_behind = False
         # What pending tasks wait for in vain. The log has had each once.
@@ -142,7 +142,7 @@ class _Dispatcher:
         """Returns the seconds until something is due."""
         found = self._look_after_runners()
         challenge_ends = self._recovery.step(found)
-        is_new_round = self._announce()
+        self._announce()
         seen = self._run(sweep.look)
         due_at = math.inf if seen.wake_at is None else seen.wake_at
         if due_at <= seen.now or seen.unswept:
@@ -156,7 +156,7 @@ class _Dispatcher:
                 due_at = math.inf if later is None else later
                 due_at = due_at if due_at > seen.now else seen.now + _SWEEP_AGAIN_MS
         self._start_tasks(found)
-        if is_new_round or (seen.unswept and due_at > seen.now):
+        if monotonic() >= self._warn_at or (seen.unswept and due_at > seen.now):
             self._warn_of_stranded()
         if self._config.keep and monotonic() >= self._prune_at and self._prune(seen.now):
             due_at = seen.now
@@ -165,11 +165,10 @@ class _Dispatcher:
             due_at = min(due_at, self._ticker.advance(submit, seen.now))
         return min(float(due_at - seen.now) / 1000, challenge_ends)
 
-    def _announce(self) -> bool:
-        if is_due := (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
+    def _announce(self) -> None:
+        if (now := monotonic()) - self._announced_at >= _ANNOUNCE_INTERVAL:
             self._run(lambda c: dispatchers.announce(c, self._key, self._config, _ANNOUNCED_FOR))
             self._announced_at = now
-        return is_due
 
     def _recover(self) -> None:
         if self._processes.dead_holders or self._processes.frozen_for(self._config.lease):
@@ -218,7 +217,8 @@ class _Dispatcher:
         stranded = {(row.name, reason) for reason, row in self._run(dispatchers.stranded)}
         for name, reason in stranded - self._stranded:
             log.warning("%s stays pending. It waits for %s", printable(name), printable(reason))
-        self._stranded = stranded
+        # With no change to a task, only the end of another dispatcher can strand one.
+        self._stranded, self._warn_at = stranded, monotonic() + _ANNOUNCED_FOR
 
     def _prune(self, now: int) -> bool:
         """One step. Returns whether there is more to do."""

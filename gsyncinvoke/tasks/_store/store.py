@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..._os import native
-from .._db import changes, queries, rows, states, sweep
+from .._db import changes, dispatchers, queries, rows, states, sweep
 from .._db.schema import Now, tasks
 from .._model import FINISHED, Filter, ItemFailure, TaskInfo
 from .database import Database
@@ -35,7 +35,8 @@ class Store:
         # So that reads stay quick while no dispatcher sweeps. The task is stored either way.
         if task_id % (_SWEPT_BY_A_SUBMIT - 1) == 0:
             with contextlib.suppress(sa.exc.DBAPIError):
-                self.database.write(partial(sweep.sweep, most=_SWEPT_BY_A_SUBMIT), 0)
+                if not self.database.run(dispatchers.live):
+                    self.database.write(partial(sweep.sweep, most=_SWEPT_BY_A_SUBMIT), 0)
         return task_id
 
     def get(self, task_id: int) -> TaskInfo:
