@@ -66,7 +66,7 @@ def run(task_id, item):
     frame = sys._getframe()
     while frame.f_code is not drivers.ItemDriver.run.__code__:
         frame = frame.f_back
-    group, position = frame.f_locals["new"], frame.f_locals["position"]
+    group, position = frame.f_locals["new"], frame.f_locals["chosen"]
     if 2 <= position < len(group) - 2 and not tools.exists("struck"):
         tools.note("struck", item)
         globals()[os.environ["STRIKE"]](group[position + 1][0] if current_job() else task_id)

@@ -4,12 +4,14 @@ One loop does all the deciding and all the writing. In each turn it records what
 the free workers, deals items out to them, has these marked as started, and only then sends them.
 A greenlet for each worker makes the call and waits for the answer.
 
-Quick items travel in groups. Unless they are idempotent, only a group's first item is marked. The
-others are reserved, and the worker waits for the mark of each when it has finished the one before.
+Quick items travel in groups. Idempotent ones are all marked, and each worker has its own. Any other
+group is reserved, and every worker gets a copy. A worker that has finished an item waits until the
+loop has marked the group's next one for it. So they start in order, each under its own mark.
 """
 
 import contextlib
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Protocol
@@ -31,6 +33,7 @@ _GROUP_TIME = 0.04
 _LARGEST_GROUP = 500
 # Items are reserved only while quick ones keep coming: one for so many that have just run.
 _RUN_FOR_EACH_RESERVED = 4
+_MOST_RESERVED = 100
 _LONGEST_GAP = 0.1
 # Calls that end together share one commit, which takes longer than a quick item.
 _QUICK_CALL = 0.002
@@ -69,8 +72,18 @@ class Item:
     crashes: int = 0
     progress: tuple[int, int] | None = None
     is_cancelled: bool = False
-    # It is in a worker's group, but is not marked as started, and cannot start until it is.
+    # It has been taken, but is not marked as started, and cannot start until it is.
     is_reserved: bool = False
+
+
+def _able_to_share(groups: "dict[_Slot, list[Item]]", item: Item) -> "list[_Slot]":
+    """The slots whose calls could also carry that item, reserved."""
+
+    def suits(options: Options) -> bool:
+        is_plain = not (options.idempotent or options.rate or item.options.idempotent)
+        return is_plain and options.item_timeout == item.options.item_timeout
+
+    return [slot for slot, group in groups.items() if group and suits(group[0].options)]
 
 
 class Source(Protocol):
@@ -104,7 +117,7 @@ class _Slot:
     index: int
     board: Board
     running: dict[int, Item] = field(default_factory=dict)
-    # The items of the present call, in their order.
+    # The items of the present call that are marked, in their order.
     group: list[Item] = field(default_factory=list)
     is_calling: bool = False
     # What its greenlet is to do next. A new greenlet for each call would cost two system calls.
@@ -118,12 +131,6 @@ class _Slot:
     def begin(self, *work: Any) -> None:
         self.is_calling = True
         self.inbox.put(work)
-
-    def has_reserved(self) -> bool:
-        return self.split_at < math.inf and self.group[-1].is_reserved
-
-    def awaits_mark(self) -> bool:
-        return self.has_reserved() and self.board.awaits_mark()
 
 
 class Feeder:
@@ -144,6 +151,10 @@ class Feeder:
         self._is_turn_due = False
         self._to_runner = self._slots[0].board.to_runner
         self._group_length = 1
+        # The reserved items that are left, each with its place in the calls that carry it, and the
+        # slots that have those calls. Nothing stays reserved from one turn to the next.
+        self._reserved: deque[tuple[int, Item]] = deque()
+        self._sharing: list[_Slot] = []
         # How many quick items have run in a row, and when the last of them ended.
         self._quick_in_a_row, self._quick_at = 0, 0.0
 
@@ -184,27 +195,33 @@ class Feeder:
         for item, ending in ended:
             source.record(item, ending)
         groups = self._deal(source, free)
-        taken = [item for group in groups.values() for item in group]
+        reserved = self._reserve(source, groups)
+        taken = [item for group in (*groups.values(), reserved) for item in group]
         began = monotonic()
         if len(marked := source.commit(taken)) < len(taken):
             numbers = {item.number for item in marked}
             groups = {s: [i for i in group if i.number in numbers] for s, group in groups.items()}
+            reserved = [item for item in reserved if item.number in numbers]
         if monotonic() - began > _GROUP_TIME:
             self._quick_in_a_row = 0  # A mark would come too late.
+        self._reserved.extend(enumerate(reserved, 1))
+        self._sharing = _able_to_share(groups, reserved[0]) if reserved else []
         for slot, group in groups.items():
             if group or slot.running:
-                self._send(slot, group, source)
+                self._send(slot, group, reserved if slot in self._sharing else [], source)
         for slot in busy:
             for item in slot.running.values():
                 if item.is_cancelled:
                     slot.board.cancel(item.number)
-        is_idle = not (self._ended or any(slot.running for slot in self._slots))
+        is_idle = not (self._ended or reserved or any(slot.running for slot in self._slots))
         has_room = self._failure is None and any(not slot.is_calling for slot in free)
         if source.is_over(is_idle, has_room) or (is_idle and self._failure):
             return False
-        until = min(monotonic() + source.delay(has_room), *(slot.split_at for slot in self._slots))
+        delay = _GROUP_TIME * bool(self._sharing) if reserved else source.delay(has_room)
+        until = min(monotonic() + delay, *(slot.split_at for slot in self._slots))
         while self._wait(until, source.descriptors() if has_room else []):
             self._mark(source)
+        self._close_group()
         return True
 
     def _is_ready(self, slot: _Slot) -> bool:
@@ -225,35 +242,49 @@ class Feeder:
             group = groups[slot]
             first = group[0] if group else next(iter(slot.running.values()), None)
             room = self._threads - len(slot.running)
-            if self._threads == 1 and first and first.options.rate is None:
-                room = self._group_length if first.options.idempotent else with_reserved
+            if self._threads == 1 and first and first.options.idempotent and not first.options.rate:
+                room = self._group_length
             if len(group) >= room or (item := source.take(first)) is None:
                 return False
-            item.is_reserved = self._threads == 1 and bool(group) and not item.options.idempotent
+            item.is_reserved = False
             group.append(item)
             return True
 
-        if monotonic() - self._quick_at > _LONGEST_GAP:
-            self._quick_in_a_row = 0
-        each = self._quick_in_a_row // _RUN_FOR_EACH_RESERVED // len(self._slots)
-        with_reserved = min(self._group_length, each)
         groups: dict[_Slot, list[Item]] = {slot: [] for slot in free}
         has_room = [slot for slot in free if not (slot.is_stuck or self._failure)]
         while has_room:
             has_room = list(filter(add_one, has_room))
         return groups
 
-    def _send(self, slot: _Slot, group: list[Item], source: Source) -> None:
+    def _reserve(self, source: Source, groups: dict[_Slot, list[Item]]) -> list[Item]:
+        """The items that come after those just dealt, if all are quick and each needs a mark."""
+        if monotonic() - self._quick_at > _LONGEST_GAP:
+            self._quick_in_a_row = 0
+        reserved: list[Item] = []
+        if self._threads == 1 and groups and all(groups.values()):
+            last = [*groups.values()][-1][0]
+            fits = (self._group_length - 1) * len(_able_to_share(groups, last))
+            most = min(fits, self._quick_in_a_row // _RUN_FOR_EACH_RESERVED - 2, _MOST_RESERVED)
+            while len(reserved) < most and (item := source.take(last)) is not None:
+                item.is_reserved = True
+                reserved.append(item)
+        return reserved
+
+    def _send(self, slot: _Slot, group: list[Item], reserved: list[Item], source: Source) -> None:
         slot.running.update((item.number, item) for item in group)
         slot.group, slot.released_at = group, monotonic()
-        slot.board.clear(marked := sum(not item.is_reserved for item in group))
+        slot.board.clear(len(group), is_open=bool(reserved))
         if self._threads == 1:
             until = slot.released_at + _GROUP_TIME
-            slot.split_at = until if len(group) > 1 or not marked else math.inf
+            slot.split_at = until if len(group) > 1 else math.inf
         else:
             delay = source.delay(len(slot.running) < self._threads and not slot.is_stuck)
             until = slot.released_at + min(max(delay, _QUICK_CALL), _LONGEST_THREADED_CALL)
-        slot.begin(self._call, slot.released_at, until)
+        new = [(item.number, item.message) for item in group + reserved]
+        slot.begin(self._call, new, slot.released_at, until)
+
+    def _asking(self) -> list[_Slot]:
+        return [slot for slot in self._sharing if slot.group and slot.board.awaits_mark()]
 
     def _wait(self, until: float, descriptors: list[int]) -> bool:
         """Returns False when it is time for a turn, and True if only marks may be due."""
@@ -262,15 +293,15 @@ class Feeder:
         try:
             for watcher in watchers:
                 watcher.start(self.wake)
-            is_due = self._is_turn_due or any(slot.awaits_mark() for slot in self._slots)
+            is_due = self._is_turn_due or self._asking()
             # Even for no time, so that the greenlets send and receive.
             self._woken.wait(0 if is_due else max(until - monotonic(), 0))
         finally:
             for watcher in watchers:
                 watcher.close()
-        while self._ended or any(slot.awaits_mark() for slot in self._slots):
+        while (asking := self._asking()) or self._ended:
             self._woken.clear()
-            others = (s.released_at for s in self._slots if s.group and not s.awaits_mark())
+            others = (s.released_at for s in self._slots if s.group and s not in asking)
             left = max(others, default=0.0) + _QUICK_CALL - monotonic()
             if left <= 0 or not self._woken.wait(left):
                 break
@@ -281,29 +312,38 @@ class Feeder:
 
         It keeps the hub that long, because a pass through the hub takes longer than such an item.
         """
-        slots, give_up = [s for s in self._slots if s.awaits_mark()], monotonic() + _LONGEST_MARKING
-        while slots:
-            items = []
-            for slot in slots:
-                results = slot.board.results()
-                if results:
-                    source.record(
-                        slot.running.pop(slot.group[len(results) - 1].number), results[-1]
-                    )
-                items.append(item := slot.group[len(results)])
-                item.is_reserved = False
-            is_marked, now = source.mark(items), monotonic()
-            for slot, item in zip(slots, items, strict=True):
-                slot.board.answer(is_marked)
-                slot.released_at = now
-                if not is_marked:
+        slots, give_up = self._asking(), monotonic() + _LONGEST_MARKING
+        while slots := slots[: len(self._reserved)]:
+            chosen = [self._reserved.popleft() for _ in slots]
+            for slot, (_, item) in zip(slots, chosen, strict=True):
+                source.record(slot.running.pop(slot.group[-1].number), slot.board.results()[-1])
+                slot.group.append(item)
+                slot.running[item.number], item.is_reserved = item, False
+            is_marked, now = source.mark([item for _, item in chosen]), monotonic()
+            for slot, (place, item) in zip(slots, chosen, strict=True):
+                if is_marked:
+                    slot.board.allow(place)
+                    slot.released_at = now
+                else:
                     self._end(slot, item.number, None)
-                    self._split(slot)
-            if now > give_up or not all(slot.has_reserved() for slot in slots):
+            if not (is_marked and self._reserved):
+                self._close_group()
+                return
+            if now > give_up:
                 return
             while not all(slot.board.awaits_mark() for slot in slots):
                 if not await_byte(self._to_runner, now + _QUICK_CALL - monotonic()):
                     return
+
+    def _close_group(self) -> None:
+        """Give back what is still reserved."""
+        for slot in self._sharing:
+            slot.board.close_group()
+        if self._reserved:
+            self._ended += [(item, None) for _, item in self._reserved]
+            self._reserved.clear()
+            self._group_length, self._quick_in_a_row = 1, self._quick_in_a_row // 2
+        self._sharing = []
 
     def _look_at(self, slot: _Slot) -> None:
         if (reported := slot.board.progress()) and reported[0] in slot.running:
@@ -316,7 +356,7 @@ class Feeder:
         results, slot.split_at = slot.board.results(), math.inf
         self._group_length = 1
         for position, item in enumerate(slot.group):
-            if position != len(results) or item.is_reserved:
+            if position != len(results):
                 self._end(slot, item.number, results[position] if position < len(results) else None)
 
     def _end(self, slot: _Slot, number: int, ending: Ending | None) -> None:
@@ -326,10 +366,10 @@ class Feeder:
     def _end_all(self, slot: _Slot, error: TryError) -> None:
         """After a call that has given no report."""
         self._look_at(slot)
-        if slot.split_at < math.inf:
+        if self._threads == 1:
             self._split(slot)
-        for item in slot.group[slot.board.started() :] if self._threads == 1 else ():
-            self._end(slot, item.number, None)
+            for item in slot.group[slot.board.started() :]:
+                self._end(slot, item.number, None)
         for number in list(slot.running):
             self._end(slot, number, error)
 
@@ -364,11 +404,10 @@ class Feeder:
             except InvokeError:
                 continue
 
-    def _call(self, slot: _Slot, sent_at: float, until: float) -> None:
-        options, earlier = (slot.group or [*slot.running.values()])[0].options, {*slot.running}
-        new = [(item.number, item.message) for item in slot.group]
-        earlier.difference_update(number for number, _ in new)
-        extra = _TIME_TO_ANSWER if self._threads > 1 else _GROUP_TIME * (slot.split_at < math.inf)
+    def _call(self, slot: _Slot, new: list[tuple[int, Any]], sent_at: float, until: float) -> None:
+        options = (slot.group or [*slot.running.values()])[0].options
+        earlier = slot.running.keys() - {item.number for item in slot.group}
+        extra = _TIME_TO_ANSWER if self._threads > 1 else _GROUP_TIME * (len(new) > 1)
         timeout, worker = check_timeout(options.item_timeout + extra), self._pool.worker(slot.index)
         try:
             report: Report = self._pool.call(
@@ -400,7 +439,7 @@ class Feeder:
             lost = TryError.lost("died or was replaced", options) if number in earlier else None
             self._end(slot, number, lost)
         succeeded = sum(isinstance(ending, str) for _, ending in ended)
-        self._adapt_groups(len(new), succeeded, monotonic() - sent_at)
+        self._adapt_groups(len(slot.group), succeeded, monotonic() - sent_at)
 
     def _adapt_groups(self, sent: int, succeeded: int, seconds: float) -> None:
         fits = int(succeeded * _GROUP_TIME / 2 / seconds)

@@ -284,15 +284,13 @@ class JobRunner(Runner):
         letters = {job: letter for job, letter in old.letters.items() if job not in gone}
         results = {job: result for job, result in old.results.items() if job not in gone}
         idempotent = old.idempotent - gone
-        # One that is still reserved may be the job that has been paused or cancelled.
-        columns = {} if jobs.UNSTARTED in letters.values() else {"is_stale": 0}
         for job in started:
             if job.options.idempotent:
                 idempotent.add(job.number)
             else:
                 letters[job.number] = jobs.UNSTARTED if job.is_reserved else jobs.STARTED
         record = jobs.Record(letters, results, idempotent)
-        self._lease.renew(connection, columns | record.columns())
+        self._lease.renew(connection, {**record.columns(), "is_stale": 0})
         self._save(connection, [found[each] for each in mine if each in found])
         jobs.take(connection, [job.number for job in started], self._lease.holder)
         return started, saved, record

@@ -13,11 +13,12 @@ from ..._core.errors import ConfigError
 from ..._os import native
 from ..._worker import leftovers
 
-# Of a group: the item that the worker is at, how many may start, and how many may have started.
-_POSITION, _MARKED, _STARTED, _LENGTH, _REPORTER, _DONE, _TOTAL, _CANCELLED = range(8)
-_CELLS = 8 * 8
+# Of a call's items: how many have ended, how many may start, and how many may have started. Then
+# whether more may be marked, and which of those that the call carries was marked last.
+_POSITION, _MARKED, _STARTED, _IS_OPEN, _CHOSEN = range(5)
+_LENGTH, _REPORTER, _DONE, _TOTAL, _CANCELLED = range(5, 10)
+_CELLS = 10 * 8
 _SIZE = 2**16
-_NO_MORE = -1
 
 
 class Board:
@@ -32,19 +33,23 @@ class Board:
 
     # For the worker.
 
-    def begin(self, position: int, until: float) -> bool:
-        """Whether that item of the group may start. Its mark is awaited until that time."""
+    def begin(self, position: int, until: float) -> int | None:
+        """Which of the call's items to start, after so many. A mark is awaited until that time."""
         cells = self._cells
         cells[_POSITION] = position
-        if position >= cells[_MARKED]:
+        if position == cells[_MARKED] and cells[_IS_OPEN]:
             _wake(self.to_runner)
-            while position == cells[_MARKED] and await_byte(self._to_worker, until - monotonic()):
-                pass
-            if position >= cells[_MARKED]:
-                return False
+        # In this order, because the runner marks the last item before it closes the group.
+        while cells[_IS_OPEN] and position == cells[_MARKED]:
+            if not await_byte(self._to_worker, until - monotonic()):
+                break
+        if position == cells[_MARKED]:
+            return None
         # Before the clock is read. So after `until`, no item past the one shown can start.
         cells[_STARTED] = position + 1
-        return not position or monotonic() <= until
+        if not position:
+            return 0
+        return (cells[_CHOSEN] or position) if monotonic() <= until else None
 
     def add_result(self, result: str) -> bool:
         """Returns False if there is no room."""
@@ -62,18 +67,24 @@ class Board:
 
     # For the runner.
 
-    def clear(self, marked: int) -> None:
-        """For a new group, of which so many items may start."""
+    def clear(self, marked: int, is_open: bool) -> None:
+        """For a new call, whose first so many items may start."""
         cells = self._cells
-        cells[_POSITION] = cells[_LENGTH] = cells[_REPORTER] = 0
-        cells[_MARKED], cells[_STARTED] = marked, min(marked, 1)
+        cells[_POSITION] = cells[_CHOSEN] = cells[_LENGTH] = cells[_REPORTER] = 0
+        cells[_MARKED], cells[_STARTED], cells[_IS_OPEN] = marked, 1, is_open
 
     def awaits_mark(self) -> bool:
-        return self._cells[_POSITION] == self._cells[_MARKED]
+        cells = self._cells
+        return bool(cells[_IS_OPEN]) and cells[_POSITION] == cells[_MARKED]
 
-    def answer(self, is_marked: bool) -> None:
-        """Let the worker start its next item, or else no further one of this group."""
-        self._cells[_MARKED] = self._cells[_MARKED] + 1 if is_marked else _NO_MORE
+    def allow(self, chosen: int) -> None:
+        self._cells[_CHOSEN] = chosen
+        self._cells[_MARKED] += 1
+        _wake(self._to_worker)
+
+    def close_group(self) -> None:
+        """No further item of this call will be marked."""
+        self._cells[_IS_OPEN] = 0
         _wake(self._to_worker)
 
     def started(self) -> int:

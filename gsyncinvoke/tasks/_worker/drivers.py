@@ -53,9 +53,10 @@ class ItemDriver(Driver):
         The board shows how far it has come, even if this process hangs or dies.
         """
         link, ended, pid = board.open_board(path, slot), [], os.getpid()
-        for position, (number, message) in enumerate(new):
-            if not link.begin(position, until):
+        for position in range(len(new)):
+            if (chosen := link.begin(position, until)) is None:
                 break
+            number, message = new[chosen]
             ended.append((number, ending := self.do(number, message, link)))
             if os.getpid() != pid:
                 break  # The item has forked, and its child has returned.
