@@ -25,6 +25,9 @@ FOR_TASKS = (
     *("sqlalchemy.orm", "psycopg2", "gevent.libev.corecext", "gsyncinvoke.tasks._store.store"),
     *(f"sqlalchemy.dialects.{name}" for name in ("sqlite", "postgresql", "mysql")),
 )
+# Those workers must be the first to import SQLAlchemy.
+if "WORKERS_SQLALCHEMY" in os.environ:
+    FOR_TASKS = FOR_POOLS
 # What a master has imported before it forks, if its configuration is ours.
 FOR_GUNICORN = ("gunicorn.app.wsgiapp", "gunicorn.glogging", "gunicorn.workers.ggevent")
 _ENVIRONMENT = {**os.environ, "SPT_NOENV": "1", "ROOM": " " * 2**16}
