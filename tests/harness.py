@@ -146,6 +146,7 @@ def _launch(sandbox, command, stdout, stderr, given):
         supervisors = None if is_real else forking.server(forking.FOR_TASKS)
         if fork := forking.start(*found, options["env"], options["cwd"], fds, supervisors):
             return fork
+    assert not options["env"].get("PRELUDE"), "Only a fork runs it"
     if command[0] == PYTHON_WITH_TASKS:
         command[:1] = sys.executable, "-c"
     options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}

@@ -165,6 +165,8 @@ class Call:
 
     def reopen(self) -> None:
         """It is known not to have started, and is to wait for a worker again."""
+        if self.queue_timeout is not None:
+            self.deadline = self.arrival + self.queue_timeout
         self.wake_at = self.deadline
         self.stage = UNSENT
 

@@ -57,10 +57,10 @@ class PrivatePool:
         return state in (State.BUSY, State.STOPPING) and self.worker(worker[0]) == worker
 
     def last_stack(self, worker: tuple[int, int]) -> str:
-        """faulthandler's text, if that worker has died or was killed in a call."""
-        with contextlib.suppress(OSError):
+        """faulthandler's text, if that worker or a later one has died or was killed in a call."""
+        with contextlib.suppress(OSError, ValueError):
             text = Path(self.directory, f"stack.{worker[0]}").read_text("utf-8")
-            if text.partition("\n")[0] == str(worker[1]):
+            if int(text.partition("\n")[0]) >= worker[1]:
                 return text
         return ""
 

@@ -1,5 +1,6 @@
 """Quick items and jobs. The first that is in the middle of a group does what $STRIKE names."""
 
+import contextlib
 import json
 import os
 import signal
@@ -41,6 +42,11 @@ def nothing(_):
 
 def fail(_):
     raise ValueError("bad item")
+
+
+def catch_the_timeout(_):
+    with contextlib.suppress(BaseException):
+        tools.time_out()
 
 
 def fork(_):
@@ -85,3 +91,14 @@ class Note(Task):
 
     def do(self, item):
         run(self.id, item)
+
+
+@tasks.register(idempotent=True)
+class Growing(Task):
+    """Groups double in length, so all the large items would come in the tenth."""
+
+    def items(self):
+        return [*range(511), *["x" * 1_000_000] * 70]
+
+    def do(self, item):
+        pass

@@ -45,6 +45,13 @@ def test_with_a_queue_timeout_the_budget_starts_at_the_send(shared):
     assert 400 < caller.call(remaining, 500, time.monotonic() - 1000, queue_timeout=2000) < 500
 
 
+def test_a_call_that_comes_back_unstarted_keeps_to_its_queue_timeout():
+    call = make_call(queue_timeout=1)
+    call.sent(TICKET, 4321, 105.0)
+    call.received(reply(frames.STALE))
+    assert (call.stage, call.wake_at) == (CallStage.UNSENT, 101.0)
+
+
 def test_a_sent_call_waits_a_margin_longer_for_the_workers_own_answer():
     call = sent_call()
     call.time_passed(105.0)

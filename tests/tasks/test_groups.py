@@ -9,8 +9,11 @@ from tasking import on_sqlite
 
 COUNT = 400
 RESULTS = [f"{n}\n=" if n % 2 else None for n in range(COUNT)]
-# So that it is not the end of a group's time that keeps a job from starting.
-PATIENT = "from gsyncinvoke.tasks._run import feeder; feeder._GROUP_TIME = 30"
+# So that groups form on a busy machine too, and the end of their time keeps no job from starting.
+PATIENT = """
+from gsyncinvoke.tasks._run import feeder
+feeder._GROUP_TIME = feeder._LONGEST_GAP = 30
+"""
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def start(shop, strike, task=False, code="", **columns):
     else:
         shop.tasks.stats()
         filling.add_jobs(shop.url, COUNT, name="note", **filling.READY, **columns)
-    shop.dispatcher(env={"STRIKE": strike, "PRELUDE": code})
+    shop.dispatcher(env={"STRIKE": strike, "PRELUDE": PATIENT + code})
     return int(wait_until(lambda: lines(shop.sandbox.path / "struck"))[0])
 
 
@@ -49,6 +52,31 @@ def test_a_dead_runner_leaves_only_the_running_job_in_doubt(shop):
 
 
 @on_sqlite
+def test_a_dead_runner_leaves_one_job_of_a_shared_group_in_doubt_for_each_worker(make_shop, url):
+    shop = make_shop(url, module="grouping", job_workers=2)
+    struck = start(shop, "kill_the_runner")
+    jobs, runs = ended_jobs(shop), Counter(order(shop))
+    in_doubt = {n for n, job in enumerate(jobs) if job.status != "done"}
+    assert struck in in_doubt and len(in_doubt) <= 2
+    assert all(shop.tasks.failures(jobs[n].id)[0].in_doubt for n in in_doubt)
+    assert set(runs.values()) == {1} and runs.keys() | in_doubt == set(range(COUNT))
+
+
+@on_sqlite
+def test_a_job_that_catches_its_timeout_is_in_doubt(shop):
+    struck = start(shop, "catch_the_timeout")
+    job = ended_jobs(shop)[struck]
+    assert [each.in_doubt for each in shop.tasks.failures(job.id)] == [True]
+    assert order(shop) == list(range(COUNT))
+
+
+@on_sqlite
+def test_large_items_behind_small_ones_do_not_overfill_a_call(shop):
+    shop.dispatcher(env={"PRELUDE": PATIENT})
+    assert shop.wait_for(shop.submit("Growing")).success == 511 + 70
+
+
+@on_sqlite
 def test_a_dead_runner_leaves_only_the_running_item_in_doubt(shop):
     struck = start(shop, "kill_the_runner", task=True)
     assert shop.wait_for(1).success == COUNT - 1
@@ -65,7 +93,7 @@ def test_a_worker_that_dies_between_two_jobs_leaves_none_in_doubt(shop):
 
 @on_sqlite
 def test_a_child_that_returns_from_a_job_runs_no_other(shop):
-    start(shop, "fork", code=PATIENT)
+    start(shop, "fork")
     assert [each.result for each in ended_jobs(shop)] == RESULTS
     assert order(shop) == list(range(COUNT))
 
@@ -80,7 +108,7 @@ def test_items_keep_their_order_after_a_failure(shop):
 
 @on_sqlite
 def test_the_jobs_behind_a_slow_one_are_given_back(shop, gate):
-    struck = start(shop, "wait")
+    struck = start(shop, "wait", code="feeder._GROUP_TIME = 1")
     expected = {"done": struck, "running": 1, "pending": COUNT - struck - 1}
     wait_until(lambda: +Counter(shop.tasks.stats().by_status) == expected)
     behind = shop.tasks.get(struck + 2)
@@ -101,7 +129,7 @@ def test_the_jobs_behind_a_slow_one_are_given_back(shop, gate):
 )
 def test_a_reserved_job_that_is_stopped_never_starts(shop, strike, status):
     lock = filling.text("lock ", filling.NUMBER)
-    struck = start(shop, strike, code=PATIENT, lock_name=lock, open_lock=lock)
+    struck = start(shop, strike, lock_name=lock, open_lock=lock)
     stopped = ended_jobs(shop)[struck + 1]
     assert (stopped.status, stopped.tries, stopped.started_at) == (status, 0, None)
     assert order(shop) == [n for n in range(COUNT) if n != struck + 1]
@@ -110,7 +138,7 @@ def test_a_reserved_job_that_is_stopped_never_starts(shop, strike, status):
 
 @on_sqlite
 def test_no_reserved_item_starts_after_a_pause(shop):
-    struck = start(shop, "pause_the_next", task=True, code=PATIENT)
+    struck = start(shop, "pause_the_next", task=True)
     assert shop.wait_for(1, "paused").success == struck + 1
     shop.tasks.resume(1)
     shop.wait_for(1)

@@ -161,12 +161,34 @@ def test_a_job_that_ignores_its_timeout_keeps_its_lock_until_it_is_killed(mail, 
     assert last_sign < shop.wait_for(second).started_at.timestamp()
 
 
-def kill_the_idle_pool_of(runner, sandbox):
-    freeze(runner.pid)
+def idle_job_workers(sandbox):
     (path,) = (each for each in sandbox.temp.glob("gsyncinvoke.*") if (each / "boards").exists())
     table = Table(Runtime(str(path)).table(0))
     wait_until(lambda: {each.state for each in read_workers(table)} == {"idle"})
-    workers = [psutil.Process(each.pid) for each in read_workers(table)]
+    return [psutil.Process(each.pid) for each in read_workers(table)]
+
+
+@on_sqlite
+def test_a_job_keeps_its_lock_in_the_successor_of_the_worker_that_it_was_sent_to(mail, sandbox):
+    shop = mail(job={"item_timeout": 1})
+    code = "from gsyncinvoke.tasks._run import feeder; feeder._LONGEST_WAIT_TO_SEND = 30"
+    shop.dispatcher(env={"PRELUDE": code})
+    shop.wait_for(shop.tasks.submit("ended", {"task_id": 1}))
+    for worker in (workers := idle_job_workers(sandbox)):
+        freeze(worker.pid)
+    first = shop.tasks.submit("send", {"overrun": [0]}, lock="x")
+    second = shop.tasks.submit("ended", {"task_id": first}, lock="x")
+    wait_until(lambda: shop.tasks.get(first).status == "running")
+    kill_at_once(workers)
+    shop.wait_for(first, "failed")
+    wait_for_death(shop.tries(0)[0].pid)
+    last_sign = (sandbox.path / "overruns").stat().st_mtime
+    assert last_sign < shop.wait_for(second).started_at.timestamp()
+
+
+def kill_the_idle_pool_of(runner, sandbox):
+    freeze(runner.pid)
+    workers = idle_job_workers(sandbox)
     kill_at_once([workers[0].parent(), *workers])
     runner.resume()
 

@@ -6,7 +6,7 @@ A greenlet for each worker makes the call and waits for the answer.
 
 Quick items travel in groups. Idempotent ones are all marked, and each worker has its own. Any other
 group is reserved, and every worker gets a copy. A worker that has finished an item waits until the
-loop has marked the group's next one for it. So they start in order, each under its own mark.
+loop has marked the group's next one for it. So they are marked in order, one by one.
 """
 
 import contextlib
@@ -31,6 +31,8 @@ from .._worker.drivers import Report
 # A worker starts no further item of a group after this time.
 _GROUP_TIME = 0.04
 _LARGEST_GROUP = 500
+# Of the items or parameters of one turn. It keeps a group within the size of a call.
+MOST_BYTES = 2**24
 # Items are reserved only while quick ones keep coming: one for so many that have just run.
 _RUN_FOR_EACH_RESERVED = 4
 _MOST_RESERVED = 100
@@ -394,11 +396,13 @@ class Feeder:
             if not error.may_have_run:
                 raise
 
-    def _await_end_of_call(self, worker: tuple[int, int]) -> None:
+    def _await_end_of_call(self, slot: _Slot) -> None:
         """Neither a lock's next job nor an item's next try may start while the item still runs."""
+        # Only now, because a call goes to the next worker if the first dies before it starts.
+        worker = self._pool.worker(slot.index)
         while self._pool.may_still_work(worker):
             try:
-                self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, worker[0])
+                self._pool.call("ready", (), _TIME_TO_ANSWER, 0.01, slot.index)
             except PoolUnavailable:
                 return  # The workers have died with their supervisor.
             except InvokeError:
@@ -426,7 +430,7 @@ class Feeder:
             return
         except InvokeError as error:
             if isinstance(error, InvokeTimeout):
-                self._await_end_of_call(worker)
+                self._await_end_of_call(slot)
             self._end_all(slot, TryError.of_call(error, options, self._pool.last_stack(worker)))
             return
         ended, in_threads, slot.is_stuck = report

@@ -19,7 +19,7 @@ from .._db.leases import Lease, LeaseLost
 from .._endings import CUT_OFF, NULL, Ending, TryError, Verdict
 from .._store.database import Database
 from .._store.wakeup import Listener
-from .feeder import Item
+from .feeder import MOST_BYTES, Item
 from .rate import RateLimiter
 from .runner import Runner, Stopped
 from .workers import Starter
@@ -38,8 +38,6 @@ _AFTER_THE_SWEEP, _LONGEST_WAIT_FOR_SWEEP = 0.005, 0.5
 _LONGEST_RESULT_IN_LEASE = 200
 # Reserve little of a rate ahead: another job may take the free worker first.
 _RESERVED_AHEAD = 0.02
-# Of parameters, in one transaction. It keeps a group within the size of a call.
-_MOST_BYTES = 2**24
 
 
 def label_of(queue: str) -> str:
@@ -256,7 +254,7 @@ class JobRunner(Runner):
         """
         mine = list(self._held if steers else self._ended)
         found = jobs.lock(connection, [*mine, *(job.number for job in taken)])
-        started, room = [], _MOST_BYTES
+        started, room = [], MOST_BYTES
         # No job is reserved past a locked row, whose turn may come first.
         has_gap = any(job.number not in found for job in taken)
         for job in taken:

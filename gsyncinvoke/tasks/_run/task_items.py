@@ -15,7 +15,7 @@ from .._db.items import Outcomes, Stored
 from .._db.leases import Lease, Wait
 from .._db.schema import write_numbers
 from .._endings import Ending, TryError
-from .feeder import Item
+from .feeder import MOST_BYTES, Item
 from .rate import RateLimiter
 from .runner import Runner
 from .workers import TICK_INTERVAL
@@ -70,6 +70,7 @@ class TaskItems:
         # retries that are due.
         self._first: list[tuple[int, Item]] = []
         self._started: dict[int, Item] = {}
+        self._bytes_taken = 0
         self._outcomes = Outcomes()
         self._is_unsaved = False
         self._saved_at = self._looked_up_at = monotonic()
@@ -98,6 +99,8 @@ class TaskItems:
         # An item that may be what killed a worker runs alone, or others would be blamed again.
         if beside is not None and (item.crashes or beside.crashes):
             return None
+        if beside is not None and self._bytes_taken > MOST_BYTES:
+            return None
         if self._limiter is not None:
             if self._limiter.delay():
                 return None
@@ -107,11 +110,12 @@ class TaskItems:
         else:
             self._next = self._range.popleft().number + 1
         self._started[item.number] = item
+        self._bytes_taken += len(item.message)
         self._is_unsaved = True
         return item
 
     def commit(self, taken: list[Item]) -> list[Item]:
-        runner, age = self._runner, monotonic() - self._saved_at
+        runner, age, self._bytes_taken = self._runner, monotonic() - self._saved_at, 0
         may_wait = self._options.idempotent and age < _IDEMPOTENT_SAVE_INTERVAL
         # This is also where a process that was frozen finds that it has lost its lease.
         if (self._is_unsaved and not may_wait) or age >= runner.renewal_interval:

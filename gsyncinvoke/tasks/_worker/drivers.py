@@ -53,6 +53,7 @@ class ItemDriver(Driver):
         The board shows how far it has come, even if this process hangs or dies.
         """
         link, ended, pid = board.open_board(path, slot), [], os.getpid()
+        remaining = self.request.remaining
         for position in range(len(new)):
             if (chosen := link.begin(position, until)) is None:
                 break
@@ -60,6 +61,8 @@ class ItemDriver(Driver):
             ended.append((number, ending := self.do(number, message, link)))
             if os.getpid() != pid:
                 break  # The item has forked, and its child has returned.
+            if remaining() <= 0:
+                break  # It has caught its timeout, so the board must not show it as done.
             if not (isinstance(ending, str) and link.add_result(ending)) or link.progress():
                 break
         return ended, [], False
