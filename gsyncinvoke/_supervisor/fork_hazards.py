@@ -46,7 +46,12 @@ def prepare_for_forks(modules: list[str], our_fds: set[int]) -> Iterator[str]:
         # Several processes can safely append to one file.
         if file.fd > 2 and file.fd not in our_fds and not file.flags & os.O_APPEND:
             yield f"the open file {file.path}{names.get(file.fd, '')}, which all workers will share"
+    # That process is meant to be shared. From Python 3.14, tqdm's lock starts it.
+    tracking = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(tracking, "_resource_tracker", None)
     for child in process.children():
+        if child.pid == getattr(tracker, "_pid", None):
+            continue
         with contextlib.suppress(psutil.Error):
             yield f"the process {child.name()!r} (pid {child.pid}), which all workers will share"
 

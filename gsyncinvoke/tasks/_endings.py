@@ -101,7 +101,9 @@ class TryError(NamedTuple):
     @classmethod
     def of_call(cls, error: InvokeError, options: Options, last_stack: str = "") -> "TryError":
         """For a call to a worker that gave no answer. `last_stack` is from a worker that died."""
-        dumped = _DUMPED_FRAME.findall(last_stack.rpartition("Current thread")[2].split("\n\n")[0])
+        # Not "Current thread's C stack trace", which follows from Python 3.14.
+        current = last_stack.rpartition("Current thread 0x")[2].split("\n\n")[0]
+        dumped = _DUMPED_FRAME.findall(current)
         frames = [
             traceback.FrameSummary(file, int(line), name) for file, line, name in dumped[::-1]
         ]

@@ -206,10 +206,11 @@ harmless = logging.FileHandler("{sandbox.path}/own.log"), socket.socket(type=soc
 
 def test_threads_that_a_fork_does_not_miss_get_no_warning(preload, capfd):
     sync = preload("""
-import io, sentry_sdk.worker, tqdm
+import io, multiprocessing, sentry_sdk.worker, tqdm
 from opentelemetry.sdk.trace import TracerProvider, export
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 list(tqdm.tqdm(range(3), file=io.StringIO()))
+lock = multiprocessing.get_context("spawn").Lock()
 (sentry := sentry_sdk.worker.BackgroundWorker()).submit(int)
 spans, provider = InMemorySpanExporter(), TracerProvider()
 provider.add_span_processor(export.BatchSpanProcessor(spans, schedule_delay_millis=1))
